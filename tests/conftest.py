@@ -1,0 +1,89 @@
+"""What the end-to-end tests share. The checks of each module are in its notebook."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+class Shell:
+    """Runs `icd-hier` as a user would, in a folder of its own."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.environment = {key: value for key, value in os.environ.items() if key != "ICD_HIER_RUNS"}
+
+    def start(self, *arguments, **environment):
+        command = [Path(sys.executable).with_name("icd-hier"), *map(str, arguments)]
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        return subprocess.Popen(command, cwd=self.folder, env=self.environment | environment, text=True, **pipes)
+
+    def __call__(self, *arguments, status=0, stdin="", **environment):
+        process = self.start(*arguments, **environment)
+        out, err = process.communicate(stdin)
+        assert process.returncode == status, err
+        return subprocess.CompletedProcess(arguments, status, out, err)
+
+
+@pytest.fixture
+def icd_hier(tmp_path):
+    return Shell(tmp_path)
+
+
+@pytest.fixture
+def open_data():
+    """Find a file of open data, or skip the test."""
+
+    def find(name):
+        path = Path(os.environ.get("ICD_HIER_DATA") or ROOT.parent / "shared/data").resolve() / name
+        if not path.exists():
+            pytest.skip(f"{name} is not in the folder that ICD_HIER_DATA names")
+        return path
+
+    return find
+
+
+def write_table(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pd.DataFrame(rows).to_csv(path, index=False)
+
+
+def write_summaries(folder, admissions):
+    """MIMIC-IV-Note's table, from (subject_id, hadm_id, text) triples."""
+    rows = [
+        {
+            "note_id": f"{patient}-DS-{admission}",
+            "subject_id": patient,
+            "hadm_id": admission,
+            "note_type": "DS",
+            "note_seq": 1,
+            "charttime": "2150-01-01 00:00:00",
+            "storetime": "",
+            "text": f"Name:  ___\n\n{text}",
+        }
+        for patient, admission, text in admissions
+    ]
+    write_table(folder / "mimic-iv-note/2.2/note/discharge.csv.gz", rows)
+
+
+def write_mimic(folder, notes):
+    """A folder in MIMIC-IV's layout, from the notes of a corpus."""
+    write_summaries(folder, notes[["patient_id", "note_id", "text"]].to_numpy())
+    rows = [
+        {
+            "subject_id": note.patient_id,
+            "hadm_id": note.note_id,
+            "seq_num": place,
+            "icd_code": code.replace(".", ""),
+            "icd_version": 10,
+        }
+        for note in notes.itertuples()
+        for place, code in enumerate(note.codes, start=1)
+    ]
+    write_table(folder / "mimiciv/2.2/hosp/diagnoses_icd.csv.gz", rows)
+    return folder

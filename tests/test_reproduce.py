@@ -1,0 +1,104 @@
+"""Every study at toy size, on a private corpus whose text and ids are marked."""
+
+import json
+import re
+import shutil
+
+import pytest
+from conftest import ROOT, Shell, write_mimic
+
+from icd_hier.data.synthetic import generate_notes
+
+MARKER = "zqxmarker"
+COMMAND = ["reproduce", "--corpus", "mimic", "--profile", "test"]
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    shell = Shell(tmp_path_factory.mktemp("reproduce"))
+    notes = generate_notes(60)
+    marked = {column: MARKER + notes[column] for column in ["note_id", "patient_id"]}
+    write_mimic(shell.folder / "mimic", notes.assign(text=notes["text"] + f" {MARKER} {MARKER}", **marked))
+    return shell, shell(*COMMAND, PYTHONHASHSEED="1"), shell.folder / "results/mimic-iv-test"
+
+
+def tables(folder):
+    return {path.name: path.read_text() for path in folder.glob("*.csv")}
+
+
+def trained(result):
+    return re.findall(r"^Run \d+ of \d+: (.*)", result.stderr, flags=re.MULTILINE)
+
+
+def test_every_exhibit_is_written_and_on_the_page(first):
+    _, result, out = first
+    assert result.stdout.strip() == str(out / "index.html")
+    page = (out / "index.html").read_text()
+    expected = [f"thesis_table_{n}.{suffix}" for n in range(1, 9) for suffix in ["csv", "md", "tex"]]
+    expected += [f"thesis_figure_{n}.{suffix}" for n in range(1, 14) for suffix in ["csv", "png", "pdf"]]
+    expected += [
+        f"thesis_{name}.csv" for name in ["loss_alone", "search", "matched_volume", "tradeoff", "error_detection"]
+    ]
+    for name in expected:
+        assert (out / name).stat().st_size and f'href="{name}"' in page, name
+    assert "12 of the 12 values match" in page
+    assert "argmax form are identical to those of plain T5, and those of the expected form are different" in page
+
+
+def test_no_text_or_id_leaves_the_runs(first):
+    shell, result, out = first
+    assert MARKER not in result.stdout + result.stderr
+    assert len(list(out.glob("notebooks/*.ipynb"))) == len(list(ROOT.glob("nbs/studies/*.ipynb")))
+    assert not [path for path in out.rglob("*") if path.is_file() and MARKER.encode() in path.read_bytes()]
+    assert (shell.folder / "runs/icd_hier").stat().st_mode & 0o077 == 0
+
+
+def test_the_same_seed_gives_the_same_tables(first, tmp_path):
+    shell, _, out = first
+    again = shell(
+        *COMMAND,
+        "--only",
+        "uncertainty",
+        "--only",
+        "evaluation",
+        "--out",
+        tmp_path / "out",
+        PYTHONHASHSEED="2",
+        ICD_HIER_RUNS=str(tmp_path),
+    )
+    assert trained(again) and "thesis_table_5.csv" in tables(tmp_path / "out")
+    assert tables(tmp_path / "out").items() <= tables(out).items()
+
+
+def test_only_a_change_to_a_models_code_retrains_it(first, tmp_path):
+    shell, _, _ = first
+    for folder in ["icd_hier", "nbs"]:
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    shutil.copy(ROOT / "settings.ini", tmp_path)
+
+    def after_editing(module, old, new):
+        file = tmp_path / "icd_hier" / module
+        assert old in file.read_text()
+        file.write_text(file.read_text().replace(old, new))
+        return trained(shell(*COMMAND, "--only", "distance_loss", "--out", tmp_path / "out", PYTHONPATH=str(tmp_path)))
+
+    assert after_editing("reporting/style.py", "#D55E00", "#AA0000") == []
+    retrained = after_editing("icd/loss.py", "clamp(min=-30)", "clamp(min=-31)")
+    assert len(retrained) == 4 and "T5" not in retrained
+
+
+def test_several_seeds_on_synthetic_notes_are_labelled_so(icd_hier):
+    icd_hier(
+        "reproduce", "--profile", "test", "--only", "evaluation", "--only", "uncertainty", "--seeds", 2, "--out", "out"
+    )
+    captions = [json.loads(path.read_text())["caption"] for path in (icd_hier.folder / "out").glob("*.json")]
+    assert captions and all("2 seeds" in caption and "Synthetic" in caption for caption in captions)
+
+
+def test_a_mistake_inside_a_study_is_one_message_and_leaves_nothing_stale(first, tmp_path):
+    shell, _, out = first
+    shutil.copytree(out, tmp_path / "out")
+    result = shell(*COMMAND, "--only", "distance_loss", "--set", "min_count=999", "--out", tmp_path / "out", status=2)
+    assert result.stderr.splitlines()[-1].startswith("Error: No code is in 999") and "Traceback" not in result.stderr
+    assert not list((tmp_path / "out").glob("thesis_figure_7.*"))
+    assert "thesis_table_5" not in (tmp_path / "out/index.html").read_text()

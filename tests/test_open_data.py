@@ -16,10 +16,10 @@ def test_codiesp_has_the_published_sizes_and_its_evidence_is_in_the_text(open_da
     assert (english.counts("train", "val").total(), english.counts("test").total()) == (5639, 2677)
     assert english.notes["split"].equals(spanish.notes["split"])
     fevers = [
-        note.text[span["start"] : span["end"]].lower()
+        note.text[slice(*mention["spans"][0])].lower()
         for note in spanish.notes.itertuples()
-        for span in note.evidence
-        if span["code"] == "R50.9"
+        for mention in note.evidence
+        if mention["code"] == "R50.9"
     ]
     assert sum("fiebre" in quote or "febr" in quote for quote in fevers) > 0.9 * len(fevers) > 0
 

@@ -37,12 +37,12 @@ def test_t5_beats_the_most_frequent_codes_by_a_paired_test(quick):
 
 def test_a_saved_t5_keeps_its_pretrained_rows_and_its_scores(quick):
     t5, _, stock = quick
-    model = load_coder(t5.runs[0].folder / "model")
-    assert torch.equal(model.coder.network.backbone.shared.weight.cpu(), stock.shared.weight)
+    model = t5.runs[0].coder()
+    assert torch.equal(model.network.backbone.shared.weight.cpu(), stock.shared.weight)
     texts, stored = t5.corpus.split("test")["text"].tolist(), t5.runs[0].scores("test")
-    beside_a_long_note = model.scores([texts[0], " ".join(texts)])
+    beside_a_long_note = model.predict([texts[0], " ".join(texts)])
     first = slice(len(stored.entries(0)))
-    for scores in [model.scores(texts[:1]), beside_a_long_note]:
+    for scores in [model.predict(texts[:1]), beside_a_long_note]:
         assert scores.probability[first] == pytest.approx(stored.probability[first], abs=1e-4)
 
 

@@ -60,8 +60,8 @@ def _cases(archive: ZipFile, part: str, language: str, set_aside: Counter[str]) 
         codes[case].append(parse_code(code))
     for case, kind, code, *_, offsets in _rows(archive, part, "X"):
         if kind == "DIAGNOSTICO":
-            places = [int(number) for number in re.findall(r"\d+", offsets)]
-            evidence[case].append({"code": parse_code(code), "start": min(places), "end": max(places)})
+            spans = [[int(start), int(end)] for start, end in re.findall(r"(\d+) (\d+)", offsets)]
+            evidence[case].append({"code": parse_code(code), "spans": spans})
     texts = f"{_ROOT}/{part}/{'text_files' if language == 'es' else 'text_files_en'}"
     return [
         {

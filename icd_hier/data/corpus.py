@@ -61,7 +61,9 @@ class Corpus:
         notes = self.split(split)
         evidence = None
         if "evidence" in notes:
-            evidence = [[(s["code"], Span(s["start"], s["end"])) for s in spans] for spans in notes["evidence"]]
+            evidence = [
+                [(m["code"], [Span(*span) for span in m["spans"]]) for m in mentions] for mentions in notes["evidence"]
+            ]
         return Examples(notes["text"].tolist(), notes["codes"].tolist(), notes["patient_id"].tolist(), evidence)
 
     @cached_property

@@ -29,6 +29,7 @@ class LabelSettings:
     min_count: int = 1
     top_codes: int = 0
     procedures: bool = False
+    any_code: bool = False
     count_test_notes: bool = False
     count_before_cutting: bool = False
     drop_later_letters: bool = False
@@ -81,7 +82,7 @@ class LabelSpace:
     def label(self, code: Code) -> Code | None:
         """What a charted code counts as, if it counts."""
         cut, (kept, barred) = truncate(code, self.settings.code_length), self._sets
-        return cut if cut in kept and code not in barred else None
+        return cut if (cut in kept or self.settings.any_code) and code not in barred else None
 
     def apply(self, corpus: Corpus) -> Corpus:
         """`corpus` with these labels for codes. Notes left with none stay: a code given to them is an error."""

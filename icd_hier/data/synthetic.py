@@ -96,7 +96,7 @@ def _written(chart: dict[str, Any], pool: list[Code], words: int, rng: random.Ra
         for frame, phrase, mentioned in rng.sample(sentences[section], len(sentences[section])):
             if mentioned:
                 start = len(text) + frame.index("{}")
-                evidence.append({"code": mentioned, "start": start, "end": start + len(phrase)})
+                evidence.append({"code": mentioned, "spans": [[start, start + len(phrase)]]})
             text += frame.format(phrase) + " "
     return {"text": text, "evidence": evidence, "unsupported": unsupported}
 

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.scores import Array, Code
+from ..core.scores import Array, Code, CodeLists
 from .bootstrap import Bootstrap, Estimate
-from .counts import CodeLists, as_matrices, count_errors
+from .counts import as_matrices, count_errors
 from ..icd.hierarchy import Hierarchy, path
 
 # %% ../../nbs/evaluation/32_metrics.ipynb #103a8bc5
@@ -20,12 +20,16 @@ def _ratio(numerator: Array, denominator: Array) -> Array:
     return np.divide(numerator, denominator, out=np.zeros(np.shape(numerator)), where=denominator > 0)
 
 
-def _macro_f1(gold: CodeLists, predicted: CodeLists, bootstrap: Bootstrap) -> Estimate:
+def _macro_f1(gold: CodeLists, predicted: CodeLists, bootstrap: Bootstrap) -> Array:
     _, (truth, guess) = as_matrices(gold, predicted)
     right, given, due = (
         bootstrap.sums(matrix.astype(np.float32)).astype(float) for matrix in (truth * guess, guess, truth)
     )
-    return Estimate(_ratio(_ratio(2 * right, given + due).sum(1), (due > 0).sum(1)))
+    return _ratio(_ratio(2 * right, given + due).sum(1), (due > 0).sum(1))
+
+# %% ../../nbs/evaluation/32_metrics.ipynb #6fe2630d
+def _centred(draws: Array) -> Array:
+    return np.append(draws[0], draws[1:] - draws[1:].mean() + draws[0]) if len(draws) > 1 else draws
 
 # %% ../../nbs/evaluation/32_metrics.ipynb #279a00d7
 def average_precision(gold: Sequence[Code], ranking: Sequence[Code]) -> float:
@@ -50,7 +54,7 @@ def measure(
     draws |= {f"{name}_per_prediction": _ratio(total[name], total["predicted"]) for name in ["td", "iic", "iib", "iit"]}
     draws |= {
         "micro_f1": _ratio(2 * total["right"], total["predicted"] + total["gold"]),
-        "macro_f1": _macro_f1(gold, predicted, bootstrap).draws,
+        "macro_f1": _centred(_macro_f1(gold, predicted, bootstrap)),
         "precision": _ratio(total["right"], total["predicted"]),
         "recall": _ratio(total["right"], total["gold"]),
         "codes_per_note": draws["predicted_per_note"],

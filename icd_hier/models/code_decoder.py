@@ -33,16 +33,19 @@ class CodeDecoder(nn.Module):
             "cache" if "cache" in inspect.signature(decoder.forward).parameters else "past_key_values"
         )
 
-    def logits(self, rows: Tensor, states: Tensor, mask: Tensor | None, cache: Any = None) -> Tensor:
-        """What may follow each of `rows`, given the encoder's `states`."""
-        hidden = self.decoder(
+    def hidden(self, rows: Tensor, states: Tensor, mask: Tensor | None, cache: Any = None) -> Tensor:
+        """The decoder's vector after each of `rows`, given the encoder's `states`."""
+        return self.decoder(
             inputs_embeds=nn.functional.embedding(rows, self.inputs),
             encoder_hidden_states=states,
             encoder_attention_mask=mask,
             use_cache=cache is not None,
             **{self._cache_argument: cache},
         ).last_hidden_state
-        return nn.functional.linear(hidden, self.outputs).float()
+
+    def logits(self, rows: Tensor, states: Tensor, mask: Tensor | None, cache: Any = None) -> Tensor:
+        """What may follow each of `rows`."""
+        return nn.functional.linear(self.hidden(rows, states, mask, cache), self.outputs).float()
 
     def forward(self, states: Sequence[Tensor], codes: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
         """Logits and targets for writing each note's `codes` and then stopping. A code once written is barred."""
@@ -74,8 +77,10 @@ def initialise(decoder: CodeDecoder, backbone: Any, titles: Sequence[Sequence[in
         decoder.outputs[:-1] - decoder.outputs[:-1].mean(0) * (decoder.stop > 1)
     )
     decoder.outputs[decoder.stop] = 0
-    start = torch.tensor([[decoder.stop]], device=sample.device)
-    decoder.outputs.mul_(1.5 / decoder.logits(start, sample[None].float(), None).std())
+    hidden = decoder.hidden(torch.tensor([[decoder.stop]], device=sample.device), sample[None].float(), None)[0, 0]
+    decoder.outputs.mul_(1.5 / (decoder.outputs @ hidden).std())
+    # Every list ends, so "stop" starts far likelier than any code: at about one step in eight.
+    decoder.outputs[decoder.stop] = ((decoder.outputs @ hidden).logsumexp(0) - 2) * hidden / hidden.square().sum()
 
 # %% ../../nbs/models/54_code_decoder.ipynb #1deb69a5
 _ENDED = 0.01  # a list is over once it is this unlikely to go on

@@ -22,7 +22,7 @@ from ..core.coder import Examples, Task
 from ..core.errors import require
 from ..core.progress import batched, progress
 from ..core.scores import Array, Code, Scores
-from ..evaluation.decisions import best_threshold
+from ..evaluation.thresholds import best_threshold
 from ..icd.catalogue import terms
 from .backbones import keep_last_decoder_layers, load_backbone, load_tokenizer, quiet_transformers
 from .code_decoder import code_probabilities, initialise

@@ -7,20 +7,21 @@ __all__ = ['mean_over_seeds', 'Arm']
 
 # %% ../../nbs/reporting/84_arms.ipynb #cf1aa954
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
 import pandas as pd
 
 from ..core.scores import Code
-from ..core.settings import filled
+from ..core.settings import Profile, filled
 from ..data.corpus import Corpus
 from ..data.labels import LabelSettings, LabelSpace
 from ..evaluation.bootstrap import Bootstrap, Estimate, over_seeds
 from ..evaluation.counts import count_errors
-from ..evaluation.decisions import threshold_for_volume
+from ..evaluation.decisions import Decision, DecisionSettings
 from ..evaluation.metrics import measure
+from ..evaluation.thresholds import threshold_for_volume
 from ..icd.hierarchy import Hierarchy
 from .style import colour
 from ..runs.run import Run
@@ -53,7 +54,7 @@ class Arm:
     label: str
     runs: Sequence[Run]
     corpus: Corpus
-    resamples: int
+    profile: Profile
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -77,14 +78,21 @@ class Arm:
         return gold
 
     def bootstrap(self, split: str = "test") -> Bootstrap:
-        return _bootstrap(self.corpus, split, self.resamples)
+        return _bootstrap(self.corpus, split, self.profile["resamples"])
+
+    @cached_property
+    def decisions(self) -> list[Decision]:
+        """Each seed's decision, fitted on the validation notes."""
+        val, settings = self.labelled.examples("val"), self.profile.read(DecisionSettings)
+        return [Decision.fit(run.scores("val"), val.codes, val.patients, settings) for run in self.runs]
 
     def predictions(self, split: str = "test", thresholds: Sequence[float] | None = None) -> list[list[list[Code]]]:
         """For each seed, each note's assigned codes: at the run's own threshold, or at `thresholds`."""
-        cuts = thresholds or [run.decision.threshold for run in self.runs]
+        decisions = [
+            replace(d, threshold=thresholds[seed]) if thresholds else d for seed, d in enumerate(self.decisions)
+        ]
         return [
-            (scores := run.scores(split)).lists(scores.probability >= cut)
-            for run, cut in zip(self.runs, cuts, strict=True)
+            (scores := run.scores(split)).lists(d.assigned(scores)) for run, d in zip(self.runs, decisions, strict=True)
         ]
 
     def thresholds_matching(self, other: "Arm") -> list[float]:

@@ -98,7 +98,7 @@ class Study:
         settings = self.profile.within(model)
         settings = (settings.within("sweep") if sweep else settings).replace(**changes)
         runs = [Run.plan(model, self.corpus, settings, seed) for seed in range(self.seeds)]
-        return Arm(label or entry(model).label, runs, self.corpus, self.profile["resamples"])
+        return Arm(label or entry(model).label, runs, self.corpus, settings)
 
     def train(self, *arms: Arm, sampling: Sampling | None = None) -> None:
         """Finish the runs of `arms`. Nothing else in a study trains."""

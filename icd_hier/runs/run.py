@@ -13,13 +13,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
+from ..core.coder import Coder
 from ..core.errors import require
-from ..core.files import digest, read_record, runs_folder
+from ..core.files import digest, project_file, read_record, runs_folder
 from ..core.scores import Scores
-from ..core.settings import Profile
+from ..core.settings import Profile, filled
 from ..data.corpus import SPLITS, Corpus
 from ..data.labels import LabelSettings
-from ..evaluation.decisions import Decision, DecisionSettings
 from ..models.registry import entry
 from .source import code_hash
 
@@ -51,10 +51,11 @@ class Run:
                 (corpus.notes["split"] == split).any(),
                 f"{corpus.name} has no {split} notes. Training needs notes from more patients.",
             )
-        settings = {"keep_model": profile["keep_model"]}
-        for kind in (entry(model).load().settings_type, LabelSettings, DecisionSettings):
+        coder, settings = entry(model).load(), {"keep_model": profile["keep_model"]}
+        for kind in (coder.settings_type, LabelSettings):
             settings |= asdict(profile.read(kind))
-        inputs = digest([version("simple-icd-10-cm"), _folder_contents(settings.get("backbone", ""))])
+        resources = [project_file(name).read_text(encoding="utf-8") for name in getattr(coder, "resources", [])]
+        inputs = digest([version("simple-icd-10-cm"), resources, _folder_contents(settings.get("backbone", ""))])
         return cls(
             model, settings, corpus.fingerprint, seed, code_hash(entry(model).module, "icd_hier.runs.execution"), inputs
         )
@@ -72,8 +73,13 @@ class Run:
         return read_record(self.folder / "result.json", *RUN_FORMAT)
 
     @property
-    def decision(self) -> Decision:
-        return Decision(**self.result["decision"])
+    def model_settings(self) -> Any:
+        return filled(entry(self.model).load().settings_type, self.settings)
+
+    def coder(self) -> Coder:
+        """The trained model."""
+        require(self.settings["keep_model"], "This run did not keep its weights. Set keep_model=true.")
+        return entry(self.model).load().load(self.folder / "coder", self.model_settings)
 
     @property
     def history(self) -> dict[str, Any]:

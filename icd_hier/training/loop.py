@@ -85,7 +85,7 @@ def _update(
             losses = {name: loss * len(batch) / len(examples) for name, loss in network(batch).items()}
         losses["loss"].backward()
         totals.update({name: loss.detach() for name, loss in losses.items()})
-    norm = nn.utils.clip_grad_norm_(network.parameters(), settings.clip_norm or torch.finfo().max, foreach=True)
+    norm = nn.utils.clip_grad_norm_(network.parameters(), settings.clip_norm or torch.finfo().max)
     require(
         torch.isfinite(norm + totals["loss"]),
         "Training stopped because the loss is no longer a number. The last good checkpoint is kept. Try a lower learning_rate.",

@@ -21,6 +21,7 @@ class BuildWithStudies(build_py):
         super().run()
         if not self.editable_mode:
             shutil.copy("settings.ini", target)
+            shutil.copytree("resources", target / "resources")
             shutil.copytree("nbs/studies", target / "nbs/studies", ignore=shutil.ignore_patterns(".*"))
 
 

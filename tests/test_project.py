@@ -12,7 +12,7 @@ from conftest import ROOT
 
 from icd_hier.runs.source import dependencies, imported_modules
 
-LAYERS = ["core", "icd", "data", "evaluation", "training", "models", "runs", "reporting", "app"]
+LAYERS = ["core", "icd", "data", "evaluation", "training", "evidence", "models", "runs", "reporting", "app"]
 
 
 def modules(root):
@@ -52,7 +52,7 @@ def test_training_needs_no_notebook_or_plotting_tools():
 
 def test_the_wheel_holds_the_settings_and_the_studies(tmp_path):
     source = tmp_path / "source"
-    for folder in ["icd_hier", "nbs"]:
+    for folder in ["icd_hier", "nbs", "resources"]:
         shutil.copytree(ROOT / folder, source / folder)
     for file in ["setup.py", "settings.ini", "pyproject.toml", "README.md"]:
         shutil.copy(ROOT / file, source)

@@ -39,6 +39,7 @@ def test_every_exhibit_is_written_and_on_the_page(first):
     expected += [
         f"thesis_{name}.csv" for name in ["loss_alone", "search", "matched_volume", "tradeoff", "error_detection"]
     ]
+    expected += ["coder_scores.csv", "coder_hierarchy.csv", "coder_reliability.png", "leaderboard.csv"]
     for name in expected:
         assert (out / name).stat().st_size and f'href="{name}"' in page, name
     assert "12 of the 12 values match" in page
@@ -72,7 +73,7 @@ def test_the_same_seed_gives_the_same_tables(first, tmp_path):
 
 def test_only_a_change_to_a_models_code_retrains_it(first, tmp_path):
     shell, _, _ = first
-    for folder in ["icd_hier", "nbs"]:
+    for folder in ["icd_hier", "nbs", "resources"]:
         shutil.copytree(ROOT / folder, tmp_path / folder)
     shutil.copy(ROOT / "settings.ini", tmp_path)
 

@@ -16,8 +16,9 @@ from ..data.corpus import Corpus
 from ..data.labels import LabelSettings, LabelSpace
 from ..evaluation.decisions import Decision, DecisionSettings
 from ..evaluation.evaluate import evaluate
+from ..evaluation.hierarchy_rule import HierarchyRule
 from ..models.registry import entry
-from ..models.trained import TrainedCoder, model_destination
+from ..models.trained import TrainedCoder, model_destination, note_hash
 from ..runs.execution import execute
 from ..runs.run import Run
 
@@ -39,13 +40,15 @@ def train_coder(
     corpus = corpus.sample(settings["max_notes"])
     run, deciding = Run.plan(model, corpus, settings, seed), settings.read(DecisionSettings)
     labels = LabelSpace.fit(corpus, filled(LabelSettings, run.settings))
-    say(f"{corpus.describe()}\nTraining {label} on {len(labels.codes):,} codes")
+    say(f"{corpus.describe()}\nTraining {label}; the notes have {len(labels.codes):,} codes to learn")
     execute(run, corpus)
     labelled = labels.apply(corpus)
     val = labelled.examples("val")
     decision = Decision.fit(run.scores("val"), val.codes, val.patients, deciding)
     about = {key: getattr(corpus, key) for key in ["name", "language", "public", "synthetic", "fingerprint"]}
-    TrainedCoder(model, run.model_settings, run.coder(), labels, decision, about).save(folder)
+    about["notes"] = sorted(map(note_hash, corpus.notes["text"][corpus.notes["split"] != "test"]))
+    hierarchy = HierarchyRule.fit(run.scores("val"), val.codes, decision.threshold)
+    TrainedCoder(model, run.model_settings, run.coder(), labels, decision, hierarchy, about).save(folder)
 
     result = {"model": str(out), "codes": len(labels.codes), "val_micro_f1": run.result["val_micro_f1"]}
     if len(test := labelled.split("test")):

@@ -49,7 +49,7 @@ def comparison(
             difference = results[first][metric] - results[second][metric]
             row |= {
                 f"{first} − {second}": difference.text(style),
-                "p" if len(pairs) == 1 else f"p, {first}": p_text(difference),
+                "p" if len(pairs) == 1 else f"p ({first})": p_text(difference),
             }
         rows.append(row)
     return pd.DataFrame(rows)

@@ -22,7 +22,8 @@ _EXHIBIT = """
 {% macro grid(cells) %}
 <div class="scroll"><table>
 <thead><tr>{% for cell in cells[0] %}<th>{{ cell }}</th>{% endfor %}</tr></thead>
-<tbody>{% for row in cells[1:] %}<tr>{% for cell in row %}<td{% if cell[:1].isalpha() %} style="text-align:left"{% endif %}>{{ cell }}</td>{% endfor %}</tr>
+<tbody>{% for row in cells[1:] %}<tr>{% for cell in row %}{% if cell[:1].isalpha() %}<td style="text-align:left">{{ cell }}</td>
+{% else %}<td>{{ cell | replace(", ", ",\u00a0") | replace("< ", "<\u00a0") }}</td>{% endif %}{% endfor %}</tr>
 {% endfor %}</tbody>
 </table></div>
 {% endmacro %}
@@ -51,7 +52,7 @@ p { max-width: 50rem; margin: .4rem 0 } img { max-width: 100% } nav { columns: 2
 nav div { break-inside: avoid; padding-bottom: .6rem } .pair { display: flex; flex-wrap: wrap; gap: .6rem 2.5rem; align-items: flex-end }
 .pair > div { max-width: 100% } .scroll { overflow-x: auto } .caption, .published { color: #525d6b }
 table { border-collapse: collapse; font-size: .84rem; font-variant-numeric: tabular-nums; border-block: 1.5px solid }
-th, td { padding: .2rem .55rem; text-align: right } td { white-space: nowrap } th { border-bottom: 1px solid; vertical-align: bottom }
+th, td { padding: .2rem .55rem; text-align: right } th { border-bottom: 1px solid; vertical-align: bottom }
 th:first-child { text-align: left } tbody tr:nth-child(even) { background: #f3f5f7 }
 .reading { border-left: 3px solid #4d5b6a; padding-left: .8rem } .notice { background: #fff3d6; padding: .6rem .9rem }
 """

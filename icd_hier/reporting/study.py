@@ -51,9 +51,10 @@ def _describe(arms: Sequence[Arm]) -> list[str]:
         if labels.settings.code_length
         else "full-length codes"
     )
+    scope = f"{len(labels.codes):,} {kind}, which cover {labels.coverage(arms[0].corpus):.0%} of the gold codes"
     return [
         f"Models: {'; '.join(named)}; {seeds} seed{'s' * (seeds > 1)}.",
-        f"Labels: {len(labels.codes):,} {kind}, which cover {labels.coverage(arms[0].corpus):.0%} of the gold codes in the {len(arms[0].gold()):,} test notes.",
+        f"Labels: {f'all gold {kind}' if labels.settings.any_code else scope} in the {len(arms[0].gold()):,} test notes.",
     ]
 
 # %% ../../nbs/reporting/86_study.ipynb #2990ba13

@@ -225,6 +225,7 @@ def evaluate(
 # %% ../../nbs/app/98_cli.ipynb #3f9eb8ec
 def main() -> None:
     """The entry point."""
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         app()
     except (UserError, OSError) as error:

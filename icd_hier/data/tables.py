@@ -63,7 +63,7 @@ def _under_header(rows: Iterator[Sequence[Any]], path: Path, needs: Needs) -> It
         require(keys.count(name) < 2, f"{path.name} has two columns named '{name}'. Remove or rename one.")
     named = max(place for place, key in enumerate(keys, start=1) if key)
     for number, cells in numbered:
-        if any(map(as_text, cells)) and not _is_header((cell for cell in cells if len(str(cell)) < 100), needs):
+        if any(map(as_text, cells)) and cells != header:  # joined exports repeat their header
             require(
                 len(cells) >= named and not any(map(as_text, cells[named:])),
                 f"Row {number} of {path.name} does not have the header's {named} cells. Put quotes around cells that hold the separator.",
@@ -90,12 +90,13 @@ def _lines(path: Path) -> Iterator[str]:
             yield line
 
 
-def _separator(path: Path, needs: Needs) -> str:
+def _layout(path: Path, needs: Needs) -> dict[str, Any]:
     for line in islice(_lines(path), _HEADER_WITHIN):
         for separator in ",;\t|":
             with suppress(csv.Error):
                 if _is_header(next(csv.reader([line], delimiter=separator, skipinitialspace=True)), needs):
-                    return separator
+                    # Unless the header has spaces after its separators, a note's leading spaces are its own.
+                    return {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
     raise UserError(_no_header(path, needs))
 
 
@@ -103,7 +104,7 @@ def _delimited(path: Path, needs: Needs) -> Iterator[list[str]]:
     csv.field_size_limit(MAX_NOTE_CHARACTERS)
     number = 0
     try:
-        for cells in csv.reader(_lines(path), delimiter=_separator(path, needs), skipinitialspace=True, strict=True):
+        for cells in csv.reader(_lines(path), strict=True, **_layout(path, needs)):
             number += 1
             yield cells
     except csv.Error as error:

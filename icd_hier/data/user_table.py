@@ -36,7 +36,7 @@ class Columns:
 _OTHER_NAMES = {
     "codes": ["code", "icd_code"],
     "note_id": ["noteid", "id"],
-    "patient_id": ["patientid", "subject_id"],
+    "patient_id": ["patientid", "subject_id", "patient", "mrn"],
     "admission_id": ["hadm_id"],
 }
 

@@ -39,6 +39,7 @@ def with_parents(scores: Scores, threshold: float) -> Scores:
     """`scores`, with the best code of each unsure category replaced by a parent."""
     codes, columns, probability = list(scores.codes), scores.columns.copy(), scores.probability.copy()
     barred, categories = scores.assignable < probability, defaultdict(list)
+    origin = np.arange(len(columns))  # whose evidence and variance each entry has
     for entry in np.flatnonzero(scores.assignable >= threshold / 5):
         categories[scores.rows[entry], path(codes[columns[entry]])[2]].append(entry)
     for entries in categories.values():
@@ -48,18 +49,23 @@ def with_parents(scores: Scores, threshold: float) -> Scores:
         parent = nearest_listed(commonprefix([codes[columns[entry]] for entry in entries[:2]])) or ""
         below = [entry for entry in entries if codes[columns[entry]].startswith(parent)]
         if parent and (chance := 1 - np.prod(1 - probability[below])) >= threshold:
-            first = scores.entries(scores.rows[entries[0]])
+            in_note = scores.entries(scores.rows[entries[0]])
             barred[
-                [i for i in first if codes[columns[i]].startswith(parent) or parent.startswith(codes[columns[i]])]
+                [i for i in in_note if codes[columns[i]].startswith(parent) or parent.startswith(codes[columns[i]])]
             ] = True
             codes += [] if parent in codes else [parent]
-            best = next((i for i in first if codes[columns[i]] == parent), entries[0])
-            columns[best], probability[best], barred[best] = codes.index(parent), chance, False
+            best = next((i for i in in_note if codes[columns[i]] == parent), entries[0])
+            columns[best], probability[best], barred[best], origin[best] = (
+                codes.index(parent),
+                chance,
+                False,
+                entries[0],
+            )
     order = np.lexsort((-probability, scores.rows))
     return replace(
         scores, codes=codes, columns=columns[order], probability=probability[order], barred=barred[order],
-        variance=None if scores.variance is None else scores.variance[order],
-        evidence=scores.evidence and [scores.evidence[entry] for entry in order],
+        variance=None if scores.variance is None else scores.variance[origin[order]],
+        evidence=scores.evidence and [scores.evidence[entry] for entry in origin[order]],
     )  # fmt: skip
 
 # %% ../../nbs/evaluation/35_hierarchy_rule.ipynb #5e21ea68

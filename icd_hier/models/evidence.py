@@ -37,6 +37,7 @@ from ..icd.rules import conflict
 class EvidenceSettings:
     """How to fit it; `settings.ini` explains each field."""
 
+    fit_notes: int
     folds: int
     trees: int
     practice: Literal["auto", "american", "learned"]
@@ -85,6 +86,11 @@ Described = tuple[list[Candidate], Array]
 def _described(reading: Reading, official: Sequence[Match], memory: Memory, tree: Tree) -> Described:
     found = candidates(memory.matches(reading, official, tree), reading, tree)
     return found, features(found, reading, memory, tree)
+
+
+def _sample(examples: Examples, size: int, seed: int) -> Examples:
+    rows = np.random.default_rng(seed).permutation(len(examples.texts))[:size]
+    return Examples(**{name: column and [column[row] for row in rows] for name, column in vars(examples).items()})
 
 
 def _out_of_fold(
@@ -193,12 +199,16 @@ class EvidenceCoder:
         knowledge = Knowledge(
             task.language, *(project_file(name).read_text(encoding="utf-8") for name in cls.resources)
         )
+        is_small = len(task.train.texts) + len(task.val.texts) <= settings.fit_notes
+        parts = [task.train, task.val] if is_small else [_sample(task.train, settings.fit_notes, task.seed)]
         cases, size, official = (
-            knowledge.cases(task.train) + knowledge.cases(task.val),
-            len(task.train.texts),
+            [case for part in parts for case in knowledge.cases(part)],
+            len(parts[0].texts),
             knowledge.official,
         )
-        described = _out_of_fold(cases, [*task.train.patients, *task.val.patients], official, settings.folds, task.seed)
+        described = _out_of_fold(
+            cases, [patient for part in parts for patient in part.patients], official, settings.folds, task.seed
+        )
         unsectioned = np.mean([has_assessment(case.reading) for case in cases]) < 0.5
         is_american = settings.practice == "american" or (
             settings.practice == "auto" and task.language == "en" and bool(unsectioned)
@@ -210,10 +220,16 @@ class EvidenceCoder:
             _reranker(cases[:size], described[:size], settings.trees, task.seed),
             is_american,
         )
-        coder.held_out = _as_scores(
-            [coder._findings(case.reading, *pair) for case, pair in zip(cases[size:], described[size:], strict=True)]
-        )
-        coder.reranker = _reranker(cases, described, settings.trees, task.seed)
+        if is_small:  # every label counts, so once the validation notes are scored we learn from them too
+            coder.held_out = _as_scores(
+                [
+                    coder._findings(case.reading, *pair)
+                    for case, pair in zip(cases[size:], described[size:], strict=True)
+                ]
+            )
+            coder.reranker = _reranker(cases, described, settings.trees, task.seed)
+        else:
+            coder.held_out = coder.predict(task.val.texts)
         return coder
 
     def validation_scores(self) -> Scores:

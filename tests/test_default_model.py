@@ -52,6 +52,9 @@ def test_offsets_slice_the_file_and_markup_stays_text(icd_hier):
         ("HTN, T2DM, left knee pain, s/p CABG.", {"I10", "E11.9", "M25.562", "Z95.1"}),
         ("PMH: asthma.\nAssessment:\n1. Pneumonia\n2. Cough\n3. CKD 3b", {"J18.9", "N18.32"}),
         ("HPI: pain in the right knee.\nA/P:\n- Knee OA\n- Ankle sprain, left\n- r/o DVT", {"M17.11", "S93.402A"}),
+        ("Impression: bilateral tennis elbow", {"M77.11", "M77.12"}),
+        ("HPI: fell off a ladder.\nImpression: right wrist sprain", {"S63.501A", "W11.XXXA"}),
+        ("HPI: fell off a ladder last year.\nImpression: gout", {"M10.9"}),
         ("Impression: headache, possible migraine", {"R51.9"}),
     ],
 )

@@ -89,6 +89,11 @@ class Tree:
             self._title_stems[code] = self.vocabulary.stems(said(title(code)))
         return self._title_stems[code]
 
+    def leaves(self, code: Code) -> list[Code]:
+        """The most exact codes at or below `code`, short of a seventh character."""
+        below = [child for child in children(code) if not _is_extension(child)]
+        return [leaf for child in below for leaf in self.leaves(child)] or [code]
+
     def fitting(self, code: Code, stems: Collection[str], billable: bool = False) -> Code:
         """The code at or below `code` that fits `stems` best; with its seventh character, if `billable`."""
         if billable:

@@ -40,6 +40,7 @@ _NAMED, _DISCUSSED, _ELSEWHERE = (
     0.25,
     0.1,
 )  # even a named problem stays below the default model's threshold for skipping review
+_CAUSE, _EXTERNAL_CAUSES = 0.5, ("V", "W", "X", "Y")
 _TERSE = 14  # words
 _HISTORY, _OVER = (
     stem_of("history"),
@@ -63,6 +64,8 @@ _IS_PROSE = re.compile(
 
 def _standing(mention: Match, reading: Reading, has_list: bool) -> float:
     section = mention.passage.section
+    if mention.code.startswith(_EXTERNAL_CAUSES):
+        return _CAUSE if section in (*ASSESSMENTS, "", "chief complaint", "history of present illness") else _ELSEWHERE
     if section not in ASSESSMENTS:
         return _ELSEWHERE
     if mention.passage.context == "uncertain" and section in ("assessment", "plan"):
@@ -105,8 +108,8 @@ def is_explained(symptom: Code, diagnoses: Sequence[Code]) -> bool:
     causes = next((causes for symptoms, causes in _EXPLAINED_BY.items() if symptom.startswith(symptoms)), ())
     return any(code.startswith(causes) and not code.startswith(("M25.4", "M25.5", "R52", "R69")) for code in diagnoses)
 
-# %% ../../nbs/evidence/52_practice.ipynb #b4d08f06
-_SURE = 0.7
+# %% ../../nbs/evidence/52_practice.ipynb #b9ca2934
+_SURE, _BILATERAL = 0.7, stem_of("bilateral")
 
 
 def _is_exact(mention: Match) -> bool:
@@ -133,11 +136,27 @@ def _side(mention: Match, reading: Reading, tree: Tree) -> str:
     return sides.pop() if len(sides) == 1 else ""
 
 
-def _billable(candidate: Candidate, mention: Match, reading: Reading, tree: Tree) -> Code:
-    side, sides = _side(mention, reading, tree), tree.by_side(candidate.code)
-    return tree.fitting(
-        sides.get(side) or sides.get("") or candidate.code, nearby(mention, 4) - tree.sides | {side}, billable=True
-    )
+def _billable(code: Code, mention: Match, reading: Reading, tree: Tree) -> list[Code]:
+    """The billable code; or one for each side, if the condition is bilateral and has no code for that."""
+    side, sides = _side(mention, reading, tree), tree.by_side(code)
+    chosen = [sides.get(side) or sides.get("") or code]
+    if side == _BILATERAL and side not in sides:
+        chosen = [variant for name, variant in sides.items() if name] or chosen
+    return [tree.fitting(variant, nearby(mention, 4) - tree.sides | {side}, billable=True) for variant in chosen]
+
+
+def _alternatives(finding: Finding, mention: Match, reading: Reading, tree: Tree) -> list[Finding]:
+    """The codes of the same category that the rest of the note fits best. They are listed for a reviewer, and never assigned."""
+    own, fits = set(tree.title_stems(finding.code)), {}
+    for code in {tree.concept(leaf) for leaf in tree.leaves(finding.code[:3])} - {tree.concept(finding.code)}:
+        if added := set(tree.title_stems(code)) - own - tree.sides:
+            fits[code] = len(added & reading.stems.keys()) / (len(added) + 0.5)
+    best = sorted((code for code in fits if fits[code] >= 0.3), key=lambda code: (-fits[code], code))[:2]
+    return [
+        Finding(variant, 0.2 * fits[code] * finding.probability, finding.spans[:1], True)
+        for code in best
+        for variant in _billable(code, mention, reading, tree)
+    ]
 
 
 def american(found: Sequence[Candidate], probabilities: Sequence[float], reading: Reading, tree: Tree) -> list[Finding]:
@@ -168,7 +187,7 @@ def american(found: Sequence[Candidate], probabilities: Sequence[float], reading
         floor = _SURE if is_common else _SURE / 2 if claim[0] > 1 else 0
         weighed.append((claim, standing, max(p, floor), candidate, mention))
 
-    findings: dict[Code, Finding] = {}
+    findings: list[Finding] = []
     taken: set[int] = set()
     for claim, standing, p, candidate, mention in sorted(weighed, key=lambda item: item[0], reverse=True):
         if candidate.barred:
@@ -178,7 +197,7 @@ def american(found: Sequence[Candidate], probabilities: Sequence[float], reading
         elif p > 0.05:
             taken.update(mention.places)
             p = 3 * p / (1 + 2 * p) if standing == _NAMED else p  # three times the odds
-        code, first = _billable(candidate, mention, reading, tree), reading.span(mention.places)
+        first = reading.span(mention.places)
         spans = (
             []
             if candidate.barred
@@ -187,11 +206,29 @@ def american(found: Sequence[Candidate], probabilities: Sequence[float], reading
                 *(span for span in candidate.spans(reading) if span.end <= first.start or first.end <= span.start),
             ][:3]
         )
-        if code in catalogue().titles and (code not in findings or findings[code].probability < p * standing):
-            findings[code] = Finding(code, p * standing, spans, candidate.barred)
-    diagnoses = [
-        finding.code for finding in findings.values() if finding.probability > _NAMED / 2 and not finding.barred
-    ]
+        findings += [
+            Finding(code, p * standing, spans, candidate.barred)
+            for code in _billable(candidate.code, mention, reading, tree)
+        ]
+        if p * standing > _NAMED / 2:
+            findings += _alternatives(findings[-1], mention, reading, tree)
+    return _in_light_of_diagnoses(findings)
+
+
+def _in_light_of_diagnoses(findings: Sequence[Finding]) -> list[Finding]:
+    """Each listed code once; lower if it is a symptom of a diagnosis, or the cause of no injury."""
+    best = {
+        finding.code: finding
+        for finding in sorted(findings, key=lambda finding: finding.probability)
+        if finding.code in catalogue().titles
+    }
+    diagnoses = [code for code, finding in best.items() if finding.probability > _NAMED / 2]
+    is_injured = any(code.startswith(("S", "T")) for code in diagnoses)
+
+    def is_beside_the_point(code: Code) -> bool:
+        return not is_injured if code.startswith(_EXTERNAL_CAUSES) else is_explained(code, diagnoses)
+
     return [
-        replace(f, probability=f.probability * 0.2) if is_explained(f.code, diagnoses) else f for f in findings.values()
+        replace(finding, probability=finding.probability * 0.2) if is_beside_the_point(code) else finding
+        for code, finding in best.items()
     ]

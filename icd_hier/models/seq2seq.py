@@ -9,6 +9,7 @@ __all__ = ['Seq2SeqSettings', 'Seq2SeqCoder']
 import json
 import random
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Literal, Self
@@ -138,7 +139,7 @@ class Seq2SeqCoder:
 
         train(self.network, draw, validate, settings, task.folder, task.seed)
 
-    def _autocast(self) -> torch.autocast:
+    def _autocast(self) -> AbstractContextManager[None]:
         return autocast(self.settings.precision, self.network.writer.inputs.device)
 
     @torch.no_grad()

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Literal
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 # %% ../../nbs/training/40_devices.ipynb #0393a9f4
 def best_device() -> torch.device:
@@ -34,9 +35,13 @@ def uses_bf16(precision: Precision, device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def autocast(precision: Precision, device: torch.device) -> torch.autocast:
+@contextmanager
+def autocast(precision: Precision, device: torch.device) -> Iterator[None]:
     """A block that computes in `precision`. Weights stay in fp32."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(precision, device))
+    # Not cuDNN's attention: on notes of varying length, it halves the speed of training.
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(precision, device)), sdpa_kernel(kernels):
+        yield
 
 # %% ../../nbs/training/40_devices.ipynb #f40a3018
 @contextmanager

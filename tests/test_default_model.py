@@ -55,6 +55,8 @@ def test_offsets_slice_the_file_and_markup_stays_text(icd_hier):
         ("Impression: bilateral tennis elbow", {"M77.11", "M77.12"}),
         ("HPI: fell off a ladder.\nImpression: right wrist sprain", {"S63.501A", "W11.XXXA"}),
         ("HPI: fell off a ladder last year.\nImpression: gout", {"M10.9"}),
+        ("Not diabetic. Does not smoke.", set()),
+        ("Her mother had gout.\nAssessment: Pneumonia. She also has asthma.", {"J18.9", "J45.909"}),
         ("Impression: headache, possible migraine", {"R51.9"}),
     ],
 )

@@ -96,6 +96,13 @@ def test_several_seeds_on_synthetic_notes_are_labelled_so(icd_hier):
     assert captions and all("2 seeds" in caption and "Synthetic" in caption for caption in captions)
 
 
+def test_notes_that_name_no_code_still_give_the_coder_studies(icd_hier):
+    notes = generate_notes(40)
+    write_mimic(icd_hier.folder / "mimic", notes.assign(text="Summary number " + notes.index.astype(str)))
+    assert "will assign none" in icd_hier(*COMMAND, "--only", "evidence", "--only", "decisions", "--out", "out").stderr
+    assert "Never a candidate,100.0%" in (icd_hier.folder / "out/coder_recall.csv").read_text()
+
+
 def test_a_mistake_inside_a_study_is_one_message_and_leaves_nothing_stale(first, tmp_path):
     shell, _, out = first
     shutil.copytree(out, tmp_path / "out")

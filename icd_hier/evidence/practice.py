@@ -53,9 +53,13 @@ def _is_named(mention: Match, reading: Reading) -> bool:
     label, colon, _ = reading.text[start:end].partition(":")
     if colon and first > start + len(label):  # after "Medical Reasoning:", and not "Problem 1:" or "Secondary:"
         return bool(re.search(r"problem|primary|secondary|dx", label, re.IGNORECASE))
-    return len(label.split()) <= _TERSE and not _IS_PROSE.search(label)
+    return len(label.split()) <= _TERSE and (bool(_IS_STATEMENT.match(label)) or not _IS_PROSE.search(label))
 
 
+_IS_STATEMENT = re.compile(
+    r"\s*(?:he|she|pt|(?:the )?patient) (?:also )?(?:has(?! \w+(?:ed|en)\b| had| a history)|is diagnosed with)\b",
+    re.IGNORECASE,
+)
 _IS_PROSE = re.compile(
     r"\b(?:he|she|his|her|i|we|patient|will|continue|start|discussed|recommend\w*|order\w*|obtain|prescri\w+|refer\w*)\b",
     re.IGNORECASE,
@@ -70,7 +74,7 @@ def _standing(mention: Match, reading: Reading, has_list: bool) -> float:
         return _ELSEWHERE
     if mention.passage.context == "uncertain" and section in ("assessment", "plan"):
         return _DISCUSSED
-    if mention.code.startswith(_OVER) and reading.distance(mention.places, _HISTORY) <= 2:
+    if mention.code.startswith(_OVER) and _HISTORY in nearby(mention):
         return _DISCUSSED
     return _NAMED if _is_named(mention, reading) or not has_list else _DISCUSSED
 

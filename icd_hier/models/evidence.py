@@ -21,7 +21,7 @@ import numpy as np
 from ..core.coder import Examples, Task
 from ..core.errors import require
 from ..core.files import project_file
-from ..core.progress import progress
+from ..core.progress import progress, say
 from ..core.scores import DEPTH, Array, Code, Scores
 from ..evidence.candidates import FEATURES, Candidate, candidates, features
 from ..evidence.lexicon import Match
@@ -112,7 +112,12 @@ def _reranker(cases: Sequence[Case], described: Sequence[Described], trees: int,
     right = np.array(
         [candidate.code in case.codes for case, (found, _) in zip(cases, described, strict=True) for candidate in found]
     )
-    require(right.any(), "No training note mentions any of its codes. Check the columns, and the --language.")
+    rows = np.concatenate([rows for _, rows in described])
+    if not right.any():  # a study on such notes should report that, and go on
+        say(
+            "No training note names any of its codes, so the evidence model will assign none. Check the columns, and the --language."
+        )
+        rows, right = np.zeros((2, len(FEATURES))), np.zeros(2)
     options = {
         "objective": "binary",
         "learning_rate": 0.03,
@@ -130,9 +135,7 @@ def _reranker(cases: Sequence[Case], described: Sequence[Described], trees: int,
         "verbosity": -1,
     }
     names = [name.replace(" ", "_").replace("'", "") for name in FEATURES]
-    return lightgbm.train(
-        options, lightgbm.Dataset(np.concatenate([rows for _, rows in described]), right, feature_name=names), trees
-    )
+    return lightgbm.train(options, lightgbm.Dataset(rows, right, feature_name=names), trees)
 
 # %% ../../nbs/models/60_evidence.ipynb #152b167f
 _UNASSIGNABLE = 0.02  # below this, a code is barred without checking

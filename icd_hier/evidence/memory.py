@@ -63,7 +63,10 @@ def _associated(cases: Sequence[Case], official: Lexicon) -> set[tuple[Code, tup
     both = (has_code.T @ has_phrase).tocoo()
     with_code, with_phrase = has_code.sum(0)[both.row], has_phrase.sum(0)[both.col]
     dice = 2 * both.data / (with_code + with_phrase)
-    likely = (both.data >= 2) & (both.data >= 0.4 * with_phrase) & (both.data + dice * 4 >= 4)
+    bar = np.maximum(
+        0.4, 1.5 * with_code / len(cases)
+    )  # a heading that every note has says nothing, however common the code
+    likely = (both.data >= 2) & (both.data >= bar * with_phrase) & (both.data + dice * 4 >= 4)
     best = defaultdict(list)
     for _, code, phrase in sorted(
         zip((-dice[likely]).tolist(), both.row[likely].tolist(), both.col[likely].tolist(), strict=True)

@@ -34,7 +34,6 @@ def publish(source: str, profile: str) -> Path:
         ]:
             shutil.copy(file, draft)
     if source == "codiesp":
-        train_coder(
-            "evidence", corpus, project_file(DEFAULT_MODEL), profile, overwrite=True
-        )  # the run of the study 60_evidence
+        # The run of the study 60_evidence.
+        train_coder("evidence", corpus, project_file(DEFAULT_MODEL), profile, overwrite=True)
     return target

@@ -13,6 +13,8 @@ from functools import cached_property
 from itertools import chain, groupby
 from typing import Any, Self
 
+import numpy as np
+
 from ..core.scores import Code, Span
 from ..evaluation.counts import as_matrices
 from .lexicon import ASSOCIATED, QUOTED, UNKNOWN_WEIGHT, Lexicon, Match, Term
@@ -63,9 +65,8 @@ def _associated(cases: Sequence[Case], official: Lexicon) -> set[tuple[Code, tup
     both = (has_code.T @ has_phrase).tocoo()
     with_code, with_phrase = has_code.sum(0)[both.row], has_phrase.sum(0)[both.col]
     dice = 2 * both.data / (with_code + with_phrase)
-    bar = np.maximum(
-        0.4, 1.5 * with_code / len(cases)
-    )  # a heading that every note has says nothing, however common the code
+    # A heading that every note has says nothing, however common the code.
+    bar = np.maximum(0.4, 1.5 * with_code / len(cases))
     likely = (both.data >= 2) & (both.data >= bar * with_phrase) & (both.data + dice * 4 >= 4)
     best = defaultdict(list)
     for _, code, phrase in sorted(

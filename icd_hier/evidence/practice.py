@@ -34,18 +34,13 @@ def has_assessment(reading: Reading) -> bool:
     """Whether the note has a section that says what was dealt with."""
     return any(passage.section in ASSESSMENTS for passage in reading.passages)
 
-# %% ../../nbs/evidence/52_practice.ipynb #f3773548
-_NAMED, _DISCUSSED, _ELSEWHERE = (
-    0.8,
-    0.25,
-    0.1,
-)  # even a named problem stays below the default model's threshold for skipping review
+# %% ../../nbs/evidence/52_practice.ipynb #885a2a8d
+# Even a named problem stays below the default model's threshold for skipping review.
+_NAMED, _DISCUSSED, _ELSEWHERE = 0.8, 0.25, 0.1
 _CAUSE, _EXTERNAL_CAUSES = 0.5, ("V", "W", "X", "Y")
 _TERSE = 14  # words
-_HISTORY, _OVER = (
-    stem_of("history"),
-    ("C", "S", "I21", "I26", "I6", "I82", "J1"),
-)  # a history of these is not the thing itself
+# A history of these is not the thing itself.
+_HISTORY, _OVER = stem_of("history"), ("C", "S", "I21", "I26", "I6", "I82", "J1")
 
 
 def _is_named(mention: Match, reading: Reading) -> bool:
@@ -165,9 +160,8 @@ def _alternatives(finding: Finding, mention: Match, reading: Reading, tree: Tree
 
 def american(found: Sequence[Candidate], probabilities: Sequence[float], reading: Reading, tree: Tree) -> list[Finding]:
     """The findings of a note with an assessment, as an American coder would weigh them."""
-    by_name = (
-        replace(c, mentions=[m for m in c.mentions if m.source != ASSOCIATED]) for c in found
-    )  # the associations are CodiEsp's
+    # The associations are CodiEsp's.
+    by_name = (replace(c, mentions=[m for m in c.mentions if m.source != ASSOCIATED]) for c in found)
     likely = [
         (c, p)
         for c, p in zip(by_name, probabilities, strict=True)

@@ -9,6 +9,7 @@ __all__ = ['Finding', 'has_assessment', 'is_explained', 'american']
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ..core.scores import Code, Span
 from .candidates import ASSESSMENTS, Candidate
@@ -81,25 +82,11 @@ _EXPLAINED_BY = {
     ("R30", "R31", "R33", "R35", "R39"): ("N1", "N2", "N3", "N4"),
     ("R50", "R53", "R68"): ("A", "B", "J0", "J1", "J2", "L03", "N10", "N39.0", "U07", "K35", "K81", "D50"),
     ("R20", "R51", "R56"): ("G4", "G5", "G6", "M54.1", "S06"),
-    ("M25.4", "M25.5", "M54.2", "M54.5", "M54.9", "M79.1", "M79.6"): (
-        "S",
-        "M0",
-        "M1",
-        "M2",
-        "M4",
-        "M50",
-        "M51",
-        "M54.1",
-        "M6",
-        "M70",
-        "M75",
-        "M76",
-        "M77",
-        "N20",
-    ),
+    ("M25.4", "M25.5", "M54.2", "M54.5", "M54.9", "M79.1", "M79.6"):
+        ("S", "M0", "M1", "M2", "M4", "M50", "M51", "M54.1", "M6", "M70", "M75", "M76", "M77", "N20"),
     ("R73",): ("E10", "E11"),
     ("R52", "R69"): tuple("ABCDEGHIJKLMNRST"),
-}
+}  # fmt: skip
 
 
 def is_explained(symptom: Code, diagnoses: Sequence[Code]) -> bool:
@@ -157,62 +144,42 @@ def _alternatives(finding: Finding, mention: Match, reading: Reading, tree: Tree
         for variant in _billable(code, mention, reading, tree)
     ]
 
+# %% ../../nbs/evidence/52_practice.ipynb #36167a81
+class _Claim(NamedTuple):
+    rank: tuple[int, int, bool, float]  # the fullest name claims its words first
+    candidate: Candidate
+    mention: Match
+    standing: float
+    probability: float
 
-def american(found: Sequence[Candidate], probabilities: Sequence[float], reading: Reading, tree: Tree) -> list[Finding]:
-    """The findings of a note with an assessment, as an American coder would weigh them."""
-    # The associations are CodiEsp's.
+
+def _claim(candidate: Candidate, probability: float, reading: Reading, has_list: bool) -> _Claim:
+    strong = [m for m in candidate.mentions if m.strength >= 0.7 * candidate.mentions[0].strength or _is_exact(m)]
+    mention = max(strong, key=lambda m: (_standing(m, reading, has_list), _fullness(m, reading)))
+    is_common = any(_is_exact(m) and m.passage is mention.passage for m in strong)
+    words, stems = _fullness(mention, reading)
+    floor = _SURE if is_common else _SURE / 2 if words > 1 else 0
+    standing = _standing(mention, reading, has_list)
+    return _Claim((words, stems, is_common, probability), candidate, mention, standing, max(probability, floor))
+
+
+def _claims(found: Sequence[Candidate], probabilities: Sequence[float], reading: Reading) -> list[_Claim]:
+    """The claims worth weighing, in the order in which they are settled. CodiEsp's associations make none."""
     by_name = (replace(c, mentions=[m for m in c.mentions if m.source != ASSOCIATED]) for c in found)
-    likely = [
-        (c, p)
-        for c, p in zip(by_name, probabilities, strict=True)
-        if c.mentions and (p > 0.003 or any(map(_is_exact, c.mentions)))
-    ]
-    has_list = any(
-        not c.barred and p > 0.2 and m.passage.section in ASSESSMENTS and _is_named(m, reading)
-        for c, p in likely
-        for m in c.mentions[:5]
-        if m.coverage == 1
-    )
-    weighed = []
-    for candidate, p in likely:
-        strong = [m for m in candidate.mentions if m.strength >= 0.7 * candidate.mentions[0].strength or _is_exact(m)]
-        standing, mention = max(
-            ((_standing(m, reading, has_list), m) for m in strong),
-            key=lambda pair: (pair[0], _fullness(pair[1], reading)),
-        )
-        is_common = any(_is_exact(m) and m.passage is mention.passage for m in strong)
-        claim = (*_fullness(mention, reading), is_common, p)
-        floor = _SURE if is_common else _SURE / 2 if claim[0] > 1 else 0
-        weighed.append((claim, standing, max(p, floor), candidate, mention))
-
-    findings: list[Finding] = []
-    taken: set[int] = set()
-    for claim, standing, p, candidate, mention in sorted(weighed, key=lambda item: item[0], reverse=True):
-        if candidate.barred:
-            p *= _ELSEWHERE
-        elif len(taken.intersection(mention.places)) >= len(mention.places) * (1 if claim[0] else 0.5):
-            p *= 0.2
-        elif p > 0.05:
-            taken.update(mention.places)
-            p = 3 * p / (1 + 2 * p) if standing == _NAMED else p  # three times the odds
-        first = reading.span(mention.places)
-        spans = (
-            []
-            if candidate.barred
-            else [
-                first,
-                *(span for span in candidate.spans(reading) if span.end <= first.start or first.end <= span.start),
-            ][:3]
-        )
-        findings += [
-            Finding(code, p * standing, spans, candidate.barred)
-            for code in _billable(candidate.code, mention, reading, tree)
-        ]
-        if p * standing > _NAMED / 2:
-            findings += _alternatives(findings[-1], mention, reading, tree)
-    return _in_light_of_diagnoses(findings)
+    pairs = zip(by_name, probabilities, strict=True)
+    likely = [(c, p) for c, p in pairs if c.mentions and (p > 0.003 or any(map(_is_exact, c.mentions)))]
+    whole = (m for c, p in likely if not c.barred and p > 0.2 for m in c.mentions[:5] if m.coverage == 1)
+    has_list = any(m.passage.section in ASSESSMENTS and _is_named(m, reading) for m in whole)
+    return sorted((_claim(c, p, reading, has_list) for c, p in likely), key=lambda claim: claim.rank, reverse=True)
 
 
+def _spans(claim: _Claim, reading: Reading) -> list[Span]:
+    """The claimed words, and then the code's other evidence."""
+    first = reading.span(claim.mention.places)
+    others = [span for span in claim.candidate.spans(reading) if span.end <= first.start or first.end <= span.start]
+    return [] if claim.candidate.barred else [first, *others][:3]
+
+# %% ../../nbs/evidence/52_practice.ipynb #02f70c57
 def _in_light_of_diagnoses(findings: Sequence[Finding]) -> list[Finding]:
     """Each listed code once; lower if it is a symptom of a diagnosis, or the cause of no injury."""
     best = {
@@ -230,3 +197,22 @@ def _in_light_of_diagnoses(findings: Sequence[Finding]) -> list[Finding]:
         replace(finding, probability=finding.probability * 0.2) if is_beside_the_point(code) else finding
         for code, finding in best.items()
     ]
+
+
+def american(found: Sequence[Candidate], probabilities: Sequence[float], reading: Reading, tree: Tree) -> list[Finding]:
+    """The findings of a note with an assessment, as an American coder would weigh them."""
+    findings, taken = list[Finding](), set[int]()
+    for claim in _claims(found, probabilities, reading):
+        (whole_words, *_), candidate, mention, standing, p = claim
+        if candidate.barred:
+            p *= _ELSEWHERE
+        elif len(taken.intersection(mention.places)) >= len(mention.places) * (1 if whole_words else 0.5):
+            p *= 0.2
+        elif p > 0.05:
+            taken.update(mention.places)
+            p = 3 * p / (1 + 2 * p) if standing == _NAMED else p  # three times the odds
+        codes = _billable(candidate.code, mention, reading, tree)
+        findings += [Finding(code, p * standing, _spans(claim, reading), candidate.barred) for code in codes]
+        if p * standing > _NAMED / 2:
+            findings += _alternatives(findings[-1], mention, reading, tree)
+    return _in_light_of_diagnoses(findings)

@@ -77,6 +77,7 @@ class Reader:
 
     def read(self, text: str) -> Reading:
         """The words and passages of `text`."""
+        text = re.sub(r"\r(?!\n)", "\n", text)  # as long as it was, so offsets hold
         reading = Reading(text)
         for section in sections(text):
             relatives_end = section.start

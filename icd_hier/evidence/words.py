@@ -43,7 +43,7 @@ def stem(word: str) -> str:
 
 # %% ../../nbs/evidence/44_words.ipynb #8d120703
 _TOKEN = re.compile(
-    r"(?P<scale>\b(?:type|tipo|stage)|(?<=ckd))[ -]?(?P<number>\d|i{1,3}|iv|v)(?P<part>[ab]?)\b|\bckd|(?:\b(?:non|ex)-)?[^\W_]+(?:['’]s\b)?",
+    r"(?P<scale>\b(?:type|tipo|stage)|(?<=ckd))[ -]?(?P<number>\d|i{1,3}|iv|v)(?P<part>[ab]?)\b|\bckd|(?:\b(?:non|ex)-)?[^\W_]+(?:[\u0300-\u036f][^\W_]*)*(?:['’]s\b)?",
     re.IGNORECASE,
 )
 _ROMAN = {"i": "1", "ii": "2", "iii": "3", "iv": "4", "v": "5"}

@@ -9,7 +9,7 @@ install: .venv/installed
 
 .venv/installed: settings.ini setup.py constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,lab]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,lab,bench]'
 	touch $@
 
 reproduce: install

@@ -36,7 +36,7 @@ setup(
     packages=find_packages(include=["icd_hier*"]),
     package_data={"icd_hier": ["py.typed"]},
     install_requires=package["requirements"].split(),
-    extras_require={extra: package[f"{extra}_requirements"].split() for extra in ["lab", "dev"]},
+    extras_require={extra: package[f"{extra}_requirements"].split() for extra in ["lab", "bench", "dev"]},
     entry_points={"console_scripts": package["console_scripts"].split()},
     cmdclass={"build_py": BuildWithStudies},
 )

@@ -14,12 +14,12 @@ ROOT = Path(__file__).parent.parent
 class Shell:
     """Runs `icd-hier` as a user would, in a folder of its own."""
 
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, launcher=()):
+        self.folder, self.launcher = folder, launcher
         self.environment = {key: value for key, value in os.environ.items() if key != "ICD_HIER_RUNS"}
 
     def start(self, *arguments, **environment):
-        command = [Path(sys.executable).with_name("icd-hier"), *map(str, arguments)]
+        command = [*self.launcher, Path(sys.executable).with_name("icd-hier"), *map(str, arguments)]
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
         return subprocess.Popen(command, cwd=self.folder, env=self.environment | environment, text=True, **pipes)
 

@@ -12,7 +12,20 @@ from conftest import ROOT
 
 from icd_hier.runs.source import dependencies, imported_modules
 
-LAYERS = ["core", "icd", "data", "evaluation", "training", "evidence", "models", "runs", "reporting", "app"]
+LAYERS = [
+    "core",
+    "icd",
+    "data",
+    "evaluation",
+    "training",
+    "evidence",
+    "models",
+    "audit",
+    "runs",
+    "reporting",
+    "bench",
+    "app",
+]
 
 
 def modules(root):

@@ -14,6 +14,7 @@ import numpy as np
 
 from ..core.errors import UserError, require
 from ..data.corpus import Corpus
+from ..data.labels import charted_codes
 from ..evaluation.decisions import accept_threshold, codes_needed, precision_bound
 from ..icd.codes import truncate
 from ..models.trained import load_coder, model_destination, note_hash
@@ -32,7 +33,7 @@ def calibrate_coder(
     is_seen = corpus.notes["text"].map(note_hash).isin(coder.trained_on["notes"])
     notes = corpus.notes[~corpus.notes["patient_id"].isin(corpus.notes["patient_id"][is_seen])]
     require(len(notes), "The model was trained on all of these patients. Bring notes that it has not seen.")
-    charted = notes["codes"] + notes["procedures"] if "procedures" in notes else notes["codes"]
+    charted = charted_codes(notes, procedures=True)
     gold = [[truncate(code, coder.labels.settings.code_length) for code in codes] for codes in charted]
 
     scores = coder.scores(notes["text"].tolist())

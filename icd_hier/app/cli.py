@@ -4,17 +4,19 @@
 
 # %% auto #0
 __all__ = ['app', 'CorpusOption', 'ProfileOption', 'Overrides', 'ModelOption', 'Overwrite', 'AsJson', 'SplitFile', 'Holdout',
-           'Language', 'Column', 'reproduce', 'data', 'train', 'code', 'calibrate', 'evaluate', 'main']
+           'Language', 'Column', 'reproduce', 'data', 'train', 'code', 'calibrate', 'evaluate', 'bench', 'main']
 
-# %% ../../nbs/app/98_cli.ipynb #e01e57cb
+# %% ../../nbs/app/98_cli.ipynb #3273a253
+import json
 import sys
+from collections import deque
 from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from ..core.errors import UserError
+from ..core.errors import UserError, require
 
 # %% ../../nbs/app/98_cli.ipynb #d07c938b
 app = typer.Typer(
@@ -71,6 +73,9 @@ def reproduce(
     only: Annotated[list[str] | None, typer.Option(metavar="STUDY", help="Run just this study. Repeatable.")] = None,
     seeds: Annotated[int, typer.Option(min=1, help="Train each model this many times.")] = 1,
     out: Annotated[Path | None, typer.Option(help="In place of results/CORPUS-PROFILE.")] = None,
+    dry: Annotated[
+        bool, typer.Option("--dry-run", help="List the runs, say which are cached, and estimate the time of the rest.")
+    ] = False,
     overrides: Overrides = None,
     split_file: SplitFile = None,
     holdout: Holdout = "dev",
@@ -83,6 +88,12 @@ def reproduce(
 ) -> None:
     """Regenerate every table and figure, and print the path of index.html."""
     notes = _corpus(context.params)
+    if dry:
+        from icd_hier.app.dry_run import dry_run
+
+        for line in dry_run(notes, profile, overrides or [], only or [], seeds):
+            print(line, flush=True)
+        return
     from icd_hier.app.reproduce import StudyError, reproduce
 
     try:
@@ -114,7 +125,12 @@ def data(
 @app.command()
 def train(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="evidence, t5, t5-hi, flan-t5, bart, lora-t5, lora-bart or frequency.")],
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="evidence, t5, t5-hi, tfidf-lr, bert, bert-similarity, laat, plm-icd, or another of settings.ini."
+        ),
+    ],
     out: Annotated[Path, typer.Option(help="The folder for the model.")],
     corpus: CorpusOption = "synthetic",
     profile: ProfileOption = "quick",
@@ -133,8 +149,11 @@ def train(
 ) -> None:
     """Train a model and save it. If interrupted, the same command resumes."""
     from icd_hier.app.train import train_coder
+    from icd_hier.training.team import team
 
-    _print(train_coder(model, _corpus(context.params), out, profile, overrides or [], seed, overwrite), as_json)
+    team.join()
+    if facts := train_coder(model, _corpus(context.params), out, profile, overrides or [], seed, overwrite):
+        _print(facts, as_json)
 
 # %% ../../nbs/app/98_cli.ipynb #bce18fbf
 _NOTES_AT_ONCE = 64
@@ -155,6 +174,10 @@ def code(
     hierarchical: Annotated[
         bool, typer.Option("--hierarchical", help="Avoid far-off codes, and give a parent where the detail is unsure.")
     ] = False,
+    definitions: Annotated[
+        Path | None,
+        typer.Option(help="A table of code and definition, for a similarity model to use in place of its own codes."),
+    ] = None,
     text_column: Column = "text",
     id_column: Column = "note_id",
 ) -> None:
@@ -164,11 +187,14 @@ def code(
     from icd_hier.core.progress import progress, say
     from icd_hier.data.user_table import Columns
     from icd_hier.models.trained import load_coder
+    from icd_hier.training.team import team
 
+    team.join()
+    require(team.size == 1 or "-" not in inputs, "Several processes cannot share standard input. Name a file.")
     notes = iter(progress(read_inputs(inputs, Columns(**_columns(context.params))), "Coding notes"))
-    batches = iter(lambda: list(islice(notes, _NOTES_AT_ONCE)), [])
+    batches = iter(lambda: list(islice(notes, _NOTES_AT_ONCE * team.size)), [])
     first = next(batches)  # a mistake in the input shows before the model loads
-    coder = load_coder(model)
+    coder = load_coder(model, definitions)
     if coder.trained_on["synthetic"]:
         say("This model was trained on synthetic notes. Do not rely on its codes.")
     coded = (
@@ -176,7 +202,9 @@ def code(
         for batch in chain([first], batches)
         for note, codes in zip(batch, coder.code([note.text for note in batch], top, passes, hierarchical), strict=True)
     )
-    WRITERS[output](chain([next(coded)], coded), sys.stdout)  # nothing is printed if the first note fails
+    if team.leads:
+        WRITERS[output](chain([next(coded)], coded), sys.stdout)  # nothing is printed if the first note fails
+    deque(coded, maxlen=0)  # the other processes do their share, and print nothing
 
 # %% ../../nbs/app/98_cli.ipynb #aa11172d
 @app.command()
@@ -212,6 +240,9 @@ def evaluate(
     hierarchy: Annotated[
         Literal["prefix", "official"], typer.Option(help="The tree for TD, IIC, IIB and IIT.")
     ] = "prefix",
+    scoring: Annotated[
+        Literal["all", "benchmark"], typer.Option(help="benchmark ignores predicted codes that no gold note has.")
+    ] = "all",
     codes_column: Column = "codes",
     id_column: Column = "note_id",
     patient_column: Column = "patient_id",
@@ -220,7 +251,37 @@ def evaluate(
     from icd_hier.evaluation.evaluate import evaluate
 
     columns: dict[str, Any] = _columns(context.params)
-    _print(evaluate(gold, predictions, code_length=code_length, hierarchy=hierarchy, **columns), as_json)
+    _print(
+        evaluate(gold, predictions, code_length=code_length, hierarchy=hierarchy, scoring=scoring, **columns), as_json
+    )
+
+# %% ../../nbs/app/98_cli.ipynb #ff2bd47c
+@app.command()
+def bench(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="t5-training, t5-coding, t5-dropout, metrics, bootstrap, reading, scale, bert or attention. All by default."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+    toy: Annotated[
+        bool, typer.Option("--toy", help="Tiny inputs, to check that it runs. The times mean nothing.")
+    ] = False,
+) -> None:
+    """Time icd_hier beside other tools, and check that their outputs agree."""
+    from icd_hier.bench.contest import table_of
+    from icd_hier.bench.suite import bench
+
+    rows = []
+    for some in bench(names or [], toy):
+        rows += some
+        if not as_json:
+            print(table_of(some), flush=True)
+    if as_json:
+        print(json.dumps(rows, indent=1))
+    if any(row["agrees"] is False for row in rows):
+        sys.exit("Error: some outputs differ from their baseline's.")
 
 # %% ../../nbs/app/98_cli.ipynb #3f9eb8ec
 def main() -> None:

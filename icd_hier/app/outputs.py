@@ -47,7 +47,10 @@ def write_table(coded: Coded, file: TextIO) -> None:
         for entry in suggestions:
             doubt = f" ±{entry['uncertainty'] ** 0.5 / 2:.2f}" if "uncertainty" in entry else ""
             status = STATUS[entry["assigned"], entry["review"]]
-            print(f"  {entry['code']:<8}  {entry['probability']:.2f}{doubt}  {status:<16}  {entry['title']}", file=file)
+            print(
+                f"  {for_terminal(entry['code']):<8}  {entry['probability']:.2f}{doubt}  {status:<16}  {for_terminal(entry['title'])}",
+                file=file,
+            )
             if quotes := dict.fromkeys(
                 f'"{textwrap.shorten(for_terminal(span["text"]), 50)}"' for span in entry["evidence"]
             ):

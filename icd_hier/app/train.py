@@ -7,6 +7,7 @@ __all__ = ['train_coder']
 
 # %% ../../nbs/app/92_train.ipynb #00e8085f
 from collections.abc import Iterable
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -20,7 +21,9 @@ from ..evaluation.hierarchy_rule import HierarchyRule
 from ..models.registry import entry
 from ..models.trained import TrainedCoder, model_destination, note_hash
 from ..runs.execution import execute
+from ..runs.placement import Placement, finish
 from ..runs.run import Run
+from ..training.team import team
 
 # %% ../../nbs/app/92_train.ipynb #754473d5
 def train_coder(
@@ -41,7 +44,11 @@ def train_coder(
     run, deciding = Run.plan(model, corpus, settings, seed), settings.read(DecisionSettings)
     labels = LabelSpace.fit(corpus, filled(LabelSettings, run.settings))
     say(f"{corpus.describe()}\nTraining {label}; the notes have {len(labels.codes):,} codes to learn")
+    if (placement := settings.read(Placement)).processes > 1 or placement.scheduler != "none":
+        finish([(label, run, corpus)], replace(placement, workers=1))
     execute(run, corpus)
+    if not team.leads:
+        return {}
     labelled = labels.apply(corpus)
     val = labelled.examples("val")
     decision = Decision.fit(run.scores("val"), val.codes, val.patients, deciding)

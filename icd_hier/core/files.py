@@ -45,7 +45,9 @@ def runs_folder() -> Path:
     """Where runs are kept. They hold patient data, so git ignores them and only their owner can read them."""
     folder = Path(os.environ.get("ICD_HIER_RUNS") or workspace() / "runs").resolve() / "icd_hier"
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-    (folder / ".gitignore").write_text("*\n")
+    if not (folder / ".gitignore").exists():
+        with writing(folder / ".gitignore") as draft:
+            draft.write_text("*\n")
     return folder
 
 # %% ../../nbs/core/01_files.ipynb #19283188
@@ -55,7 +57,14 @@ def writing(target: Path) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as staging:
         draft = Path(staging) / target.name
-        yield draft
+        try:
+            yield draft
+        except Exception as error:
+            if "No space left on device" not in str(error):  # safetensors and tokenizers raise their own types
+                raise
+            raise UserError(
+                f"The disk that holds {target.parent} is full. Free some space and run this again; finished work is kept."
+            ) from error
         if target.is_dir():
             shutil.move(target, Path(staging) / ".replaced")
         draft.replace(target)

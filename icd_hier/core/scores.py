@@ -57,13 +57,48 @@ class Scores:
         column = {code: i for i, code in enumerate(codes)}
         kept, values = [], []
         for row, vector in enumerate(probabilities):
-            best = np.argsort(-vector, kind="stable")
-            asked = [column[code] for code in ask[row] if code in column] if ask else []
-            kept.append(np.concatenate([best[:DEPTH], best[DEPTH:][np.isin(best[DEPTH:], asked)]]))
+            best = (
+                np.flatnonzero(vector >= np.partition(vector, -DEPTH)[-DEPTH])
+                if len(vector) > DEPTH
+                else np.arange(len(vector))
+            )
+            best = best[np.argsort(-vector[best], kind="stable")[:DEPTH]]
+            if ask:
+                asked = np.setdiff1d(np.array([column[code] for code in ask[row] if code in column], dtype=int), best)
+                best = np.concatenate([best, asked[np.argsort(-vector[asked], kind="stable")]])
+            kept.append(best)
             values.append(vector[kept[-1]])
         rows = np.repeat(np.arange(len(kept)), [len(columns) for columns in kept])
         spread = None if variances is None else _joined([v[k] for v, k in zip(variances, kept, strict=True)], float)
         return cls(len(kept), list(codes), rows, _joined(kept, int), _joined(values, float), spread)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """The notes of each of `parts` in turn."""
+        parts = [part for part in parts if part.notes] or parts[:1]
+        if len(parts) == 1:
+            return parts[0]
+        column = {code: i for i, code in enumerate(dict.fromkeys(code for part in parts for code in part.codes))}
+        starts = np.cumsum([0, *(part.notes for part in parts)])
+        rows = [part.rows + start for part, start in zip(parts, starts, strict=False)]
+        columns = [np.array([column[code] for code in part.codes], dtype=int)[part.columns] for part in parts]
+        arrays = {
+            name: np.concatenate([vars(part)[name] for part in parts])
+            for name in ["probability", "variance", "barred"]
+            if vars(parts[0])[name] is not None
+        }
+        evidence = None if parts[0].evidence is None else [spans for part in parts for spans in part.evidence or []]
+        return cls(
+            int(starts[-1]), list(column), np.concatenate(rows), np.concatenate(columns), evidence=evidence, **arrays
+        )
+
+    def dense(self, codes: Sequence[Code]) -> Array:
+        """The probabilities as a table of notes by `codes`."""
+        column = {code: i for i, code in enumerate(codes)}
+        places = np.array([column.get(code, -1) for code in self.codes], dtype=int)[self.columns]
+        table = np.zeros((self.notes, len(codes)), dtype=np.float32)
+        table[self.rows[places >= 0], places[places >= 0]] = self.probability[places >= 0]
+        return table
 
     @property
     def assignable(self) -> Array:

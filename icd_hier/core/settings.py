@@ -71,7 +71,7 @@ class Profile:
         for key, text in changes:
             scope, _, setting = key.rpartition(".")
             require_known("setting", setting, [known for known in defaults if "." not in known])
-            require_known("scope", scope or "sweep", ["sweep", *file["models"]])
+            require_known("scope", scope or "sweep", ["sweep", *file["models"], *file["families"]])
             values[key] = _checked(key, text, defaults[setting])
         return cls(name, values)
 
@@ -80,8 +80,15 @@ class Profile:
 
     def within(self, scope: str) -> Self:
         """This profile, with the settings of `scope` in force."""
-        prefix = f"{scope}."
-        return self.replace(**{key.removeprefix(prefix): v for key, v in self.values.items() if key.startswith(prefix)})
+        scopes = [*(family for family, models in settings_file()["families"].items() if scope in models.split()), scope]
+        return self.replace(
+            **{
+                key.removeprefix(f"{s}."): v
+                for s in scopes
+                for key, v in self.values.items()
+                if key.startswith(f"{s}.")
+            }
+        )
 
     def replace(self, **changes: Any) -> Self:
         """This profile, with some values changed."""
@@ -95,8 +102,11 @@ class Profile:
 
 # %% ../../nbs/core/03_settings.ipynb #64479d87
 def filled(kind: type[Settings], values: dict[str, Any]) -> Settings:
-    """The dataclass `kind`, with its fields taken from `values` and its choices checked."""
-    names, hints = [field.name for field in fields(kind)], get_type_hints(kind)  # type: ignore[arg-type]
+    """The dataclass `kind`, with its fields taken from `values` and its choices checked.
+
+    A field that is newer than a stored model takes its default, which must be what that model did.
+    """
+    names, hints = [field.name for field in fields(kind) if field.name in values], get_type_hints(kind)  # type: ignore[arg-type]
     for name in names:
         if get_origin(hints[name]) is Literal:
             require_known(name, values[name], get_args(hints[name]))

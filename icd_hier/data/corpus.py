@@ -8,6 +8,7 @@ __all__ = ['SPLITS', 'Corpus']
 # %% ../../nbs/data/20_corpus.ipynb #fe00e6a8
 import hashlib
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import chain
@@ -41,6 +42,7 @@ class Corpus:
     synthetic: bool = False
     credit: str = ""
     set_aside: dict[str, int] = field(default_factory=dict)  # how much was left out, by reason
+    split_given: bool = True  # False if we stratified it ourselves, so that a study may do so again
 
     def __post_init__(self) -> None:
         require(len(self.notes), f"{self.name} has no note with both a text and an ICD-10 diagnosis.")
@@ -91,6 +93,10 @@ class Corpus:
             self, name=f"{self.name} (a sample)", notes=self.notes[kept].reset_index(drop=True), set_aside=set_aside
         )
 
+    def with_codes(self, codes: Sequence[Sequence[Code]]) -> Self:
+        """The same notes, with other codes."""
+        return replace(self, notes=self.notes.assign(codes=pd.Series(codes, index=self.notes.index, dtype=object)))
+
     def shares(self) -> dict[str, float]:
         """The share of the notes in each split."""
         return {split: float((self.notes["split"] == split).mean()) for split in SPLITS}
@@ -122,6 +128,7 @@ class Corpus:
         """Write a folder that `load_corpus` opens."""
         about = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "notes"}
         with writing(folder) as draft:
+            draft.mkdir(mode=0o755 if self.public else 0o700)
             write_record(draft / "corpus.json", *_FORMAT, about)
             pq.write_table(
                 pa.Table.from_pandas(self.notes, preserve_index=False), draft / "notes.parquet", row_group_size=10_000

@@ -7,6 +7,7 @@ __all__ = ['Estimate', 'Bootstrap', 'over_seeds']
 
 # %% ../../nbs/evaluation/30_bootstrap.ipynb #27249652
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,14 +69,20 @@ class Bootstrap:
 
     def sums(self, counts: Any) -> Array:
         """The column sums of `counts` (one row a note, dense or sparse), for the data and then each resample."""
+        import joblib
         from scipy.sparse import csr_array, issparse
 
         notes = len(self.patient_of_note)
         owners = csr_array((np.ones(notes, dtype=np.float32), (self.patient_of_note, np.arange(notes))))
         by_patient = owners @ counts
-        if issparse(by_patient):
-            return np.asarray(self.copies @ by_patient)
-        return np.concatenate([block @ by_patient for block in np.array_split(self.copies, 8)])
+        blocks = np.array_split(self.copies, len(self.copies) // 64 + 1)
+        if not issparse(by_patient):
+            return np.concatenate([block @ by_patient for block in blocks])
+        by_column = by_patient.T.tocsr()
+        with ThreadPoolExecutor(
+            joblib.cpu_count()
+        ) as threads:  # a block stays in the cache, and scipy lets go of the GIL
+            return np.concatenate(list(threads.map(lambda block: (by_column @ block.T).T, blocks)))
 
     def weights(self, notes: Array) -> Array:
         """How many times each of `notes` counts, for the data and then each resample."""

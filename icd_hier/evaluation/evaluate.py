@@ -10,11 +10,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import pandas as pd
 
-from ..core.errors import require
+from ..core.errors import require, require_known
 from ..core.progress import say
 from ..core.scores import Code
 from ..data.corpus import Corpus
@@ -90,12 +90,14 @@ def evaluate(
     code_length: int = 0,
     hierarchy: Hierarchy = "prefix",
     resamples: int = 2000,
+    scoring: Literal["all", "benchmark"] = "all",
     **columns: str,
 ) -> dict[str, Any]:
     """Score `predictions` against `gold`, with 95% intervals over patients under `intervals`.
 
     Each is a file, a DataFrame of `note_id` and `codes`, a mapping from note id to codes, or a list with one item
     a note. A corpus as `gold` means its test notes. `columns`, such as `codes="Diagnoses"`, describe a gold file.
+    The `benchmark` scoring of Edin et al. ignores predicted codes that no gold note has.
     """
     require(code_length in (0, 3, 4, 5, 6, 7), "Give a code length from 3 to 7, or 0 for whole codes.")
     right, patients = _gold(gold, Columns(**columns))
@@ -113,8 +115,12 @@ def evaluate(
             f"{missing:,} gold notes have no prediction, and count as missed. {extra:,} predicted notes are not gold, and are left out."
         )
 
+    require_known("scoring", scoring, ["all", "benchmark"])
+    present = {truncate(code, code_length) for codes in right.values() for code in codes}
+
     def cut(lists: Mapping[str, list[Code]]) -> list[list[Code]]:
-        return [list(dict.fromkeys(truncate(code, code_length) for code in lists.get(note, []))) for note in right]
+        short = (dict.fromkeys(truncate(code, code_length) for code in lists.get(note, [])) for note in right)
+        return [[code for code in codes if scoring == "all" or code in present] for codes in short]
 
     rankings = cut(
         {note: [code for _, code in sorted(pairs, key=lambda pair: -pair[0])] for note, pairs in listed.scored.items()}

@@ -15,6 +15,7 @@ import transformers
 from torch import Tensor, nn
 
 from .encoding import padded
+from .fast_attention import is_sped_up
 
 # %% ../../nbs/models/54_code_decoder.ipynb #84ad2023
 IGNORED = -100
@@ -34,11 +35,14 @@ class CodeDecoder(nn.Module):
         )
 
     def hidden(self, rows: Tensor, states: Tensor, mask: Tensor | None, cache: Any = None) -> Tensor:
-        """The decoder's vector after each of `rows`, given the encoder's `states`."""
+        """The decoder's vector after each of `rows`, given the encoder's `states`; one note's may serve all rows."""
+        if is_sped_up(self.decoder):  # the stock layers get one vector to project, which is never used
+            note = {"encoder_hidden_states": states[:, :1].expand(len(rows), -1, -1), "memory": (states, mask)}
+        else:
+            note = {"encoder_hidden_states": states.expand(len(rows), -1, -1), "encoder_attention_mask": mask}
         return self.decoder(
             inputs_embeds=nn.functional.embedding(rows, self.inputs),
-            encoder_hidden_states=states,
-            encoder_attention_mask=mask,
+            **note,
             use_cache=cache is not None,
             **{self._cache_argument: cache},
         ).last_hidden_state
@@ -87,10 +91,10 @@ _ENDED = 0.01  # a list is over once it is this unlikely to go on
 
 
 @torch.no_grad()
-def code_probabilities(decoder: CodeDecoder, states: Sequence[Tensor], steps: int) -> Tensor:
-    """Each note's probability for each code, from lists of at most `steps` codes."""
+def code_probabilities(decoder: CodeDecoder, states: Sequence[Tensor], steps: int, copies: int = 1) -> Tensor:
+    """Each note's probability for each code, from lists of at most `steps` codes. One note may be decoded in `copies`."""
     batch, mask = padded(states)
-    batch, notes, stop = batch.float(), len(states), decoder.stop
+    batch, notes, stop = batch.float(), len(states) * copies, decoder.stop
     cache = transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())
     last = torch.full((notes, 1), stop, device=batch.device)
     best, barred, going = batch.new_zeros(notes, stop), batch.new_zeros(notes, stop + 1), batch.new_ones(notes, 1)

@@ -8,17 +8,19 @@ __all__ = ['padded', 'encode', 'EncoderCache']
 # %% ../../nbs/models/53_encoding.ipynb #8848ef8f
 import hashlib
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from ..core.files import digest, writing
 from ..core.progress import batched, progress
+from .fast_attention import is_sped_up
 from .tokens import Tokens
-from ..training.devices import Precision, autocast, uses_bf16
+from ..training.devices import Precision, reading, uses_bf16
 
 # %% ../../nbs/models/53_encoding.ipynb #3a98fd03
 def padded(sequences: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
@@ -28,17 +30,34 @@ def padded(sequences: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
     mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     return batch, None if mask.all() else mask.to(batch.device)
 
-# %% ../../nbs/models/53_encoding.ipynb #19996220
+# %% ../../nbs/models/53_encoding.ipynb #61a1443d
+def _encode_packed(encoder: Any, pieces: Sequence[Tensor], device: torch.device) -> Tensor:
+    inputs = {"input_ids": torch.cat(list(pieces))}
+    if encoder.config.model_type != "t5":
+        first = 0 if encoder.config.model_type == "bert" else encoder.config.pad_token_id + 1
+        positions = torch.cat([torch.arange(first, first + len(piece)) for piece in pieces])
+        inputs |= {"position_ids": positions, "token_type_ids": torch.zeros_like(positions)}
+    return encoder(
+        **{name: ids[None].to(device) for name, ids in inputs.items()}, lengths=list(map(len, pieces))
+    ).last_hidden_state[0]
+
+
+def _encode_padded(encoder: Any, pieces: Sequence[Tensor], device: torch.device) -> Tensor:
+    tokens, mask = padded(pieces)
+    states = encoder(
+        input_ids=tokens.to(device), attention_mask=mask if mask is None else mask.to(device)
+    ).last_hidden_state
+    return states.flatten(0, 1) if mask is None else states[mask]
+
+
 def encode(encoder: Any, sequences: Sequence[Tokens]) -> list[Tensor]:
     """The encoder's vectors for each sequence."""
     limit = getattr(encoder.config, "max_position_embeddings", max(map(len, sequences)))
     pieces = [piece for sequence in sequences for piece in torch.tensor(sequence).split(limit)]
-    tokens, mask = padded(pieces)
     device = next(encoder.parameters()).device
-    states = encoder(
-        input_ids=tokens.to(device), attention_mask=mask if mask is None else mask.to(device)
-    ).last_hidden_state
-    joined = torch.cat([state[: len(piece)] for state, piece in zip(states, pieces, strict=True)])
+    # A GPU takes BERT's short chunks faster in one padded batch.
+    packs = is_sped_up(encoder) and (device.type == "cpu" or encoder.config.model_type == "t5")
+    joined = (_encode_packed if packs else _encode_padded)(encoder, pieces, device)
     return list(joined.split([len(sequence) for sequence in sequences]))
 
 # %% ../../nbs/models/53_encoding.ipynb #fb89f737
@@ -53,20 +72,22 @@ class EncoderCache:
             hasher.update(name.encode() + tensor.detach().cpu().numpy().tobytes())
         self.folder, self.phrases = folder / hasher.hexdigest()[:20], dict[Tokens, Tensor]()
 
-    def _batch(self, sequences: Sequence[Tokens]) -> Sequence[Tensor]:
-        path = self.folder / f"{digest(sequences)}.safetensors"
-        if not path.exists():
-            with torch.no_grad(), autocast(self.precision, self.device), writing(path) as draft:
-                save_file({"states": torch.cat(encode(self.encoder, sequences)).to(self.dtype)}, draft)
-        states: Tensor = load_file(path)["states"]
-        return states.to(self.device, copy=True).split([len(sequence) for sequence in sequences])
+    def batches(self, batches: Sequence[Sequence[Tokens]]) -> list[Sequence[Tensor]]:
+        """The vectors of each sequence of each batch."""
+        paths = [self.folder / f"{digest(batch)}.safetensors" for batch in batches]
+        if missing := {path: batch for path, batch in zip(paths, batches, strict=True) if not path.exists()}:
+            with reading(self.encoder, self.precision):
+                for path, batch in progress(missing.items(), "Encoding"):
+                    with writing(path) as draft:
+                        draft.write_bytes(save({"states": torch.cat(encode(self.encoder, batch)).to(self.dtype)}))
+        states = (load_file(path)["states"].to(self.device, copy=True) for path in paths)
+        return [joined.split(list(map(len, batch))) for joined, batch in zip(states, batches, strict=True)]
 
     def hold(self, phrases: Sequence[Tokens]) -> None:
         """Encode many short sequences in batches, and keep them in memory."""
-        for batch in progress(
-            batched(sorted(set(phrases), key=lambda tokens: (len(tokens), tokens)), 128), "Encoding terms"
-        ):
-            self.phrases.update(zip(batch, self._batch(batch), strict=True))
+        ordered = sorted(set(phrases), key=lambda tokens: (len(tokens), tokens))
+        self.phrases.update(zip(ordered, chain.from_iterable(self.batches(batched(ordered, 128))), strict=True))
 
     def __call__(self, sequences: Sequence[Tokens]) -> list[Tensor]:
-        return [self.phrases[tokens] if tokens in self.phrases else self._batch([tokens])[0] for tokens in sequences]
+        notes = iter(self.batches([[tokens] for tokens in sequences if tokens not in self.phrases]))
+        return [self.phrases[tokens] if tokens in self.phrases else next(notes)[0] for tokens in sequences]

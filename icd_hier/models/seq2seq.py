@@ -8,8 +8,7 @@ __all__ = ['Seq2SeqSettings', 'Seq2SeqCoder']
 # %% ../../nbs/models/57_seq2seq.ipynb #1fc0b196
 import json
 import random
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Literal, Self
@@ -21,19 +20,20 @@ from torch import Tensor
 
 from ..core.coder import Examples, Task
 from ..core.errors import require
-from ..core.progress import batched, progress
-from ..core.scores import Array, Code, Scores
+from ..core.progress import batched, progress, within_budget
+from ..core.scores import Code, Scores
 from ..evaluation.thresholds import best_threshold
 from ..icd.catalogue import terms
-from .backbones import keep_last_decoder_layers, load_backbone, load_tokenizer, quiet_transformers
+from .backbones import keep_last_decoder_layers, load_backbone, load_tokenizer, save_pretrained
 from .code_decoder import code_probabilities, initialise
 from .encoding import EncoderCache
 from .generator import Generator, Objective, add_lora, cross_entropy
 from .practice import Exercise, with_practice
 from .tokens import NoteTokenizer, TextSettings, Tokens
-from ..training.devices import autocast, best_device, seeded
+from ..training.devices import autocast, best_device, reading, seeded
 from ..training.dropout import sample_with_dropout
 from ..training.loop import LoopSettings, train
+from ..training.team import team
 
 # %% ../../nbs/models/57_seq2seq.ipynb #005e512a
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ def _in_order(exercise: Exercise, order: str, rng: random.Random) -> Exercise:
         codes=sorted(exercise.codes) if order == "frequent" else rng.sample(exercise.codes, len(exercise.codes)),
     )
 
-# %% ../../nbs/models/57_seq2seq.ipynb #a86b79e0
-_TOKENS_AT_ONCE = 16_000
+# %% ../../nbs/models/57_seq2seq.ipynb #23148b6a
+_TOKENS_AT_ONCE = 64_000
 
 
 @dataclass
@@ -106,15 +106,19 @@ class Seq2SeqCoder:
             adapters.merge_and_unload()
         return coder
 
-    def _exercises(self, examples: Examples) -> list[Exercise]:
+    def _exercises(self, examples: Examples, cache: Path) -> list[Exercise]:
         row = {code: i for i, code in enumerate(self.codes)}
         return [
             Exercise(note, [row[code] for code in codes])
-            for note, codes in zip(self.reader.notes(examples.texts), examples.codes, strict=True)
+            for note, codes in zip(self.reader.notes(examples.texts, cache), examples.codes, strict=True)
         ]
 
     def _train(self, task: Task) -> None:
-        settings, notes, val = self.settings, self._exercises(task.train), self._exercises(task.val)
+        settings, notes, val = (
+            self.settings,
+            self._exercises(task.train, task.cache),
+            self._exercises(task.val, task.cache),
+        )
         practised = self.codes if settings.terms_per_note or settings.term_notes else []
         phrases = {row: self.reader.phrases(names[:8]) for row, code in enumerate(practised) if (names := terms(code))}
         if self.network.cache:
@@ -126,37 +130,40 @@ class Seq2SeqCoder:
 
         def validate() -> float:
             if settings.monitor == "f1":
-                return best_threshold(
-                    Scores.from_dense(self.codes, self._probabilities([e.note for e in val])), task.val.codes
-                )[1]
-            batches = batched(
-                [_in_order(exercise, settings.code_order, random.Random(0)) for exercise in val], settings.batch_size
+                return best_threshold(team.scores(self._scores, [exercise.note for exercise in val]), task.val.codes)[1]
+            ordered = (
+                _in_order(exercise, settings.code_order, random.Random(0))
+                for exercise in progress(team.share(val), "Validating")
             )
-            with self._autocast():
-                return -sum(
-                    float(self.network(batch)["loss"]) * len(batch) for batch in progress(batches, "Validating")
-                ) / len(val)
+            with autocast(settings.precision, self.network.writer.inputs.device):
+                total = sum(
+                    float(self.network(batch)["loss"]) * len(batch)
+                    for batch in within_budget(ordered, settings.batch_tokens, len)
+                )
+            return -sum(team.gathered(total)) / len(val)
 
         train(self.network, draw, validate, settings, task.folder, task.seed)
 
-    def _autocast(self) -> AbstractContextManager[None]:
-        return autocast(self.settings.precision, self.network.writer.inputs.device)
-
-    @torch.no_grad()
     def _decode(self, notes: Sequence[Tokens], copies: int = 1) -> Tensor:
-        with self._autocast():
-            states = [self.network.read([note])[0] for note in notes]
-        return code_probabilities(self.network.writer, states * copies, self.steps)
+        if self.network.cache:
+            states = self.network.cache(notes)
+        else:
+            together = 1 if self.network.writer.inputs.is_cpu else len(notes)
+            with reading(self.network.backbone.get_encoder(), self.settings.precision):
+                states = [state for some in batched(notes, together) for state in self.network.read(some)]
+        return code_probabilities(self.network.writer, states, self.steps, copies)
 
     def _batch_size(self, notes: Sequence[Tokens]) -> int:
         return max(min(_TOKENS_AT_ONCE // max(map(len, notes), default=1), 64), 1)
 
-    def _probabilities(self, notes: Sequence[Tokens]) -> Iterator[Array]:
-        for batch in progress(batched(notes, self._batch_size(notes)), "Coding"):
-            yield from self._decode(batch).cpu().numpy()
+    def _scores(self, notes: Sequence[Tokens], ask: Sequence[Sequence[Code]] | None = None) -> Scores:
+        batches = progress(batched(notes, self._batch_size(notes)), "Coding")
+        return Scores.from_dense(
+            self.codes, (row for batch in batches for row in self._decode(batch).cpu().numpy()), ask
+        )
 
     def predict(self, texts: Sequence[str], ask: Sequence[Sequence[Code]] | None = None) -> Scores:
-        return Scores.from_dense(self.codes, self._probabilities(self.reader.notes(texts)), ask)
+        return self._scores(self.reader.notes(texts), ask)
 
     def predict_with_dropout(self, texts: Sequence[str], passes: int, seed: int = 0) -> Scores:
         def run(note: Tokens) -> Tensor:
@@ -168,8 +175,7 @@ class Seq2SeqCoder:
         return sample_with_dropout(self.network, run, self.reader.notes(texts), self.codes, seed)
 
     def save(self, folder: Path) -> None:
-        with quiet_transformers():
-            self.network.backbone.save_pretrained(folder / "backbone")
+        save_pretrained(self.network.backbone, folder / "backbone")
         self.reader.tokenizer.save(str(folder / "tokenizer.json"))
         save_file(dict(self.network.writer.named_parameters(recurse=False)), folder / "code_rows.safetensors")
         (folder / "decoding.json").write_text(json.dumps({"codes": list(self.codes), "steps": self.steps}))

@@ -8,11 +8,15 @@ __all__ = ['Tokens', 'TextSettings', 'NoteTokenizer']
 # %% ../../nbs/models/52_tokens.ipynb #4126bab0
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from ..core.errors import require
-from ..core.progress import batched
+from ..core.files import digest, writing
+from ..core.progress import batched, progress
 from ..data.text import Window, clean, keep_window
 
 # %% ../../nbs/models/52_tokens.ipynb #4691d649
@@ -47,14 +51,28 @@ class NoteTokenizer:
         cleaned = [clean(text, self.settings.letters_only) for text in texts]
         return [encoding.ids for encoding in self.tokenizer.encode_batch_fast(cleaned, add_special_tokens=False)]
 
-    def notes(self, texts: Sequence[str]) -> list[Tokens]:
+    def _cached_words(self, texts: Sequence[str], folder: Path) -> list[list[int]]:
+        path = folder / f"{digest(list(texts))}.npz"
+        if not path.exists():
+            words = self.words(texts)
+            with writing(path) as draft:
+                np.savez(
+                    draft,
+                    tokens=np.fromiter(chain.from_iterable(words), np.int32),
+                    ends=np.cumsum(list(map(len, words))),
+                )
+        with np.load(path) as stored:
+            return [tokens.tolist() for tokens in np.split(stored["tokens"], stored["ends"][:-1])]
+
+    def notes(self, texts: Sequence[str], cache: Path | None = None) -> list[Tokens]:
         """What the model reads of each note."""
-        shared: dict[int, int] = {}  # one int object for each token, not for each use: a quarter of the memory
-        windows = (
-            keep_window(words, self.room, self.settings.window)
-            for some in batched(texts, 1000)
-            for words in self.words(some)
+        folder = cache / f"tokens-{digest([self.tokenizer.to_str(), self.settings.letters_only])}" if cache else None
+        batches = (
+            self._cached_words(some, folder) if folder else self.words(some)
+            for some in progress(batched(texts, 1000), "Tokenising")
         )
+        shared: dict[int, int] = {}  # one int object for each token, not for each use: a quarter of the memory
+        windows = (keep_window(words, self.room, self.settings.window) for words in chain.from_iterable(batches))
         return [(*self.head, *map(shared.setdefault, window, window), self.end) for window in windows]
 
     def phrases(self, texts: Sequence[str]) -> list[Tokens]:

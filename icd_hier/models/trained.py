@@ -5,24 +5,26 @@
 # %% auto #0
 __all__ = ['Suggestion', 'DEFAULT_MODEL', 'TrainedCoder', 'note_hash', 'model_destination', 'load_coder']
 
-# %% ../../nbs/models/69_trained.ipynb #6e80c0df
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+# %% ../../nbs/models/69_trained.ipynb #2247cbae
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, overload
 
-from ..core.coder import Coder, DropoutCoder
+from ..core.coder import Coder, DefinitionCoder, DropoutCoder
 from ..core.errors import UserError, require
 from ..core.files import digest, project_file, read_record, write_record, writing
 from ..core.scores import Scores
 from ..core.settings import filled
+from ..data.definitions import read_definitions
 from ..data.labels import LabelSettings, LabelSpace
 from ..data.tables import MAX_NOTE_CHARACTERS
 from ..evaluation.decisions import Decision
 from ..evaluation.hierarchy_rule import HierarchyRule
 from ..icd.catalogue import title
 from .registry import entry
+from ..training.team import team
 
 # %% ../../nbs/models/69_trained.ipynb #1fb5fd5e
 Suggestion = dict[str, Any]
@@ -40,6 +42,7 @@ class TrainedCoder:
     decision: Decision
     hierarchy: HierarchyRule
     trained_on: dict[str, Any]  # the corpus's name, language and kind, and a hash of each note that the model saw
+    definitions: Mapping[str, str] = field(default_factory=dict)  # the user's codes, if they replace the model's
 
     def __repr__(self) -> str:
         return f"<{entry(self.name).label}: {len(self.labels.codes):,} codes, trained on {self.trained_on['name']}>"
@@ -62,6 +65,10 @@ class TrainedCoder:
         """
         texts = [notes] if isinstance(notes, str) else list(notes)
         require(top is None or top >= 1, "Ask for at least the top 1.")
+        require(
+            not (hierarchical and self.definitions),
+            "Codes given by their definitions have no hierarchy. Leave out --hierarchical.",
+        )
         for number, text in enumerate(texts, start=1):
             require(isinstance(text, str), f"Note {number} is a {type(text).__name__}, not text.")
             require(
@@ -76,10 +83,27 @@ class TrainedCoder:
     def scores(self, texts: list[str], passes: int = 0, seed: int = 0) -> Scores:
         """The probabilities behind `code`."""
         if not passes:
-            return self.coder.predict(texts)
-        if not isinstance(self.coder, DropoutCoder):
+            return team.scores(self.coder.predict, texts)
+        if not isinstance(coder := self.coder, DropoutCoder):
             raise UserError(f"The model {self.name} has no dropout. Leave out --passes.")
-        return self.coder.predict_with_dropout(texts, passes, seed)
+        return team.scores(lambda some: coder.predict_with_dropout(some, passes, seed), texts)
+
+    def with_definitions(self, definitions: Mapping[str, str] | str | PathLike[str]) -> "TrainedCoder":
+        """The same model for other codes, from a mapping or a table of `code` and `definition`. Nothing is trained."""
+        if not isinstance(self.coder, DefinitionCoder):
+            raise UserError(
+                f"The model {self.name} knows only its own codes. For definitions, train a bert-similarity model."
+            )
+        known = read_definitions(definitions)
+        # What validation notes proved about its own codes says nothing about these, so each needs review.
+        decision = replace(self.decision, accept=None)
+        return replace(
+            self,
+            coder=self.coder.with_definitions(known),
+            labels=replace(self.labels, codes=list(known)),
+            decision=decision,
+            definitions=known,
+        )
 
     def _suggestions(
         self, scores: Scores, texts: list[str], top: int | None, hierarchical: bool
@@ -95,7 +119,7 @@ class TrainedCoder:
             )
             return {
                 "code": code,
-                "title": title(code),
+                "title": self.definitions.get(code) or title(code),
                 "probability": round(float(scores.probability[i]), 6),
                 "assigned": bool(assigned[i]),
                 "review": bool(review[i]),
@@ -121,7 +145,13 @@ class TrainedCoder:
             write_record(
                 draft / "model.json",
                 *_FORMAT,
-                {"name": self.name, "trained_on": self.trained_on, "files": sizes, **parts},
+                {
+                    "name": self.name,
+                    "trained_on": self.trained_on,
+                    "files": sizes,
+                    "definitions": self.definitions,
+                    **parts,
+                },
             )
 
 # %% ../../nbs/models/69_trained.ipynb #20409d02
@@ -148,8 +178,13 @@ def model_destination(out: str | PathLike[str], overwrite: bool) -> Path:
 DEFAULT_MODEL = "resources/default_model"
 
 
-def load_coder(folder: str | PathLike[str] | None = None) -> TrainedCoder:
-    """The model that `icd-hier train` wrote to `folder`; or the evidence model that comes with the package."""
+def load_coder(
+    folder: str | PathLike[str] | None = None, definitions: Mapping[str, str] | str | PathLike[str] | None = None
+) -> TrainedCoder:
+    """The model that `icd-hier train` wrote to `folder`; or the evidence model that comes with the package.
+
+    A similarity model takes `definitions` in place of its own codes.
+    """
     path = project_file(DEFAULT_MODEL) if folder is None else Path(folder).expanduser()
     require(path.is_dir(), f"There is no model folder {path}. Make one with `icd-hier train`.")
     record = read_record(path / "model.json", *_FORMAT)
@@ -161,12 +196,14 @@ def load_coder(folder: str | PathLike[str] | None = None) -> TrainedCoder:
     kind = entry(record["name"]).load()
     settings: Any = filled(kind.settings_type, record["settings"])
     labels = LabelSpace(**record["labels"] | {"settings": LabelSettings(**record["labels"]["settings"])})
-    return TrainedCoder(
+    rules = Decision(**record["decision"]), HierarchyRule(**record["hierarchy"])
+    model = TrainedCoder(
         record["name"],
         settings,
         kind.load(path, settings),
         labels,
-        Decision(**record["decision"]),
-        HierarchyRule(**record["hierarchy"]),
+        *rules,
         record["trained_on"],
+        record.get("definitions", {}),
     )
+    return model if definitions is None else model.with_definitions(definitions)

@@ -7,7 +7,7 @@ __all__ = ['as_cells', 'Exhibit', 'claim']
 
 # %% ../../nbs/reporting/82_exhibits.ipynb #cad377c3
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -76,6 +76,7 @@ class Exhibit:
     context: str  # a hash of the corpus, settings and seeds that made it
     cells: list[list[str]] | None  # None for a figure
     published: list[list[str]] | None
+    claims: list[list[str]] = field(default_factory=list)  # each a claim, its verdict, and what was measured
 
     @property
     def suffixes(self) -> list[str]:

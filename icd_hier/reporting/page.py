@@ -54,6 +54,9 @@ nav div { break-inside: avoid; padding-bottom: .6rem } .pair { display: flex; fl
 table { border-collapse: collapse; font-size: .84rem; font-variant-numeric: tabular-nums; border-block: 1.5px solid }
 th, td { padding: .2rem .55rem; text-align: right } th { border-bottom: 1px solid; vertical-align: bottom }
 th:first-child { text-align: left } tbody tr:nth-child(even) { background: #f3f5f7 }
+.claims { width: 100%; font-size: .92rem; table-layout: fixed; min-width: 44rem } .claims :is(td, th) { text-align: left; vertical-align: top }
+.claims th:nth-child(2) { width: 9rem } .claims :is(td, th):last-child { width: 13rem; text-align: right }
+.held { color: #006b4f } .not-held { color: #b03a00 } .inconclusive, .not-testable-here { font-weight: normal; color: #525d6b }
 .reading { border-left: 3px solid #4d5b6a; padding-left: .8rem } .notice { background: #fff3d6; padding: .6rem .9rem }
 """
 
@@ -64,6 +67,16 @@ _PAGE = """<!doctype html>
 <p>{{ "{:,}".format(corpus | length) }} notes, under the profile <b>{{ profile }}</b>. Brackets hold 95% intervals from resampling patients.
 Values marked as published are the authors', on MIMIC-IV. {{ corpus.credit }}</p>
 {% for notice in notices %}<p class="notice">{{ notice }}</p>{% endfor %}
+{% for paper, claims in papers.items() if claims %}
+<h2>{{ paper }}</h2><div class="scroll"><table class="claims">
+<thead><tr><th>It claims</th><th>On this corpus</th><th>Measured as</th><th>Value</th></tr></thead>
+{% for name, (claim, verdict, measured, value) in claims %}<tr><td>{{ claim }}</td><td><b class="{{ verdict | replace(" ", "-") }}">{{ verdict }}</b></td>
+<td><a href="#{{ name }}">{{ measured }}</a></td><td>{{ value }}</td></tr>
+{% endfor %}</table></div>
+{% endfor %}
+{% if exhibits | selectattr("claims") | first %}<p class="caption"><small>A claim has held if its interval lies above 0, and has not held if it lies below.
+A verdict is about this corpus and profile alone, with no correction for the number of claims.</small></p>{% endif %}
+<h2>Exhibits</h2>
 <nav>{% for study, group in exhibits | groupby("study") %}<div><b>{{ heading(study) }}</b>
 {% for e in group %}<a href="#{{ e.name }}">{{ e.title }}</a>{% endfor %}</div>{% endfor %}</nav>
 {% for study, group in exhibits | groupby("study") %}
@@ -76,6 +89,11 @@ Values marked as published are the authors', on MIMIC-IV. {{ corpus.credit }}</p
 
 # %% ../../nbs/reporting/83_page.ipynb #6c180b76
 SYNTHETIC_NOTICE = "Synthetic notes: this shows that the method runs, not how accurate it is."
+_PAPERS = {
+    "thesis": "The thesis",
+    "clinicalbert": "The ClinicalBERT study",
+    "evidence": "The evidence-validation study",
+}  # by their exhibits' prefix
 
 
 def write_index(folder: Path, corpus: Corpus, profile: str, context: str, notices: list[str]) -> Path:
@@ -89,7 +107,8 @@ def write_index(folder: Path, corpus: Corpus, profile: str, context: str, notice
         )
     page = _templates.from_string(_PAGE).render(
         corpus=corpus, profile=profile, exhibits=exhibits, notices=notices, style=_STYLE, draw=exhibit_html,
-        heading=lambda study: study.split("_", 1)[-1].replace("_", " ").capitalize(),
+        heading=lambda study: study.split("_", 1)[-1].replace("_", " ").capitalize().replace("Clinicalbert", "ClinicalBERT"),
+        papers={paper: [(e.name, claim) for e in exhibits if e.name.startswith(prefix) for claim in e.claims] for prefix, paper in _PAPERS.items()},
     )  # fmt: skip
     with writing(folder / "index.html") as draft:
         draft.write_text(page, encoding="utf-8")

@@ -9,7 +9,7 @@ __all__ = ['Study']
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import pandas as pd
 from IPython.display import HTML
@@ -22,20 +22,26 @@ from ..data.corpus import Corpus
 from ..data.loading import load_corpus
 from ..models.registry import entry
 from .arms import Arm
+from .claims import Claim
 from .exhibits import Exhibit, as_cells, claim
 from .page import SYNTHETIC_NOTICE, exhibit_html
 from ..runs.execution import Sampling
+from ..runs.placement import Placement, finish
 from ..runs.run import Run
-from ..runs.worker import finish
 
 # %% ../../nbs/reporting/86_study.ipynb #28d0e120
 def _describe(arms: Sequence[Arm]) -> list[str]:
     models: dict[str, list[str]] = {}
     for arm in arms:
         settings, details = arm.settings, []
-        if "backbone" in settings:
-            details = [Path(settings["backbone"]).name, *["frozen encoder"] * settings["freeze_encoder"]]
-            details += [f"{settings['decoder_layers']} decoder layers"] * bool(settings["decoder_layers"])
+        if pretrained := settings.get("backbone") or settings.get("encoder"):
+            details = [Path(pretrained).name, *["frozen encoder"] * settings["freeze_encoder"]]
+        details += [
+            text.format(settings[key])
+            for key, text in [("decoder_layers", "{} decoder layers"), ("max_width", "at most {} wide")]
+            if settings.get(key)
+        ]
+        if "epochs" in settings:
             details += [
                 f"up to {settings['max_steps']} updates"
                 if settings["max_steps"]
@@ -68,6 +74,7 @@ class Study:
     seeds: int
     out: Path
     made: dict[str, int] = field(default_factory=dict)
+    planned: ClassVar[list[tuple[Arm, Sampling | None]] | None] = None  # in a dry run, what would be trained
 
     @classmethod
     def open(
@@ -88,22 +95,38 @@ class Study:
             f"{notes.name} has no test notes to report on. Mark some as test, or bring more patients.",
         )
         folder = Path(out or workspace() / "results" / f"{notes.name}-{profile}")
-        return cls(name, notes.sample(settings["max_notes"]), settings, seeds, claim(folder))
+        return cls(
+            name, notes.sample(settings["max_notes"]), settings, seeds, claim(folder) if cls.planned is None else folder
+        )
 
     @property
     def context(self) -> str:
-        return digest([self.corpus.fingerprint, self.profile.values, self.seeds])
+        """A name for all that the results depend on."""
+        results = {
+            key: value for key, value in self.profile.values.items() if key not in Placement.__dataclass_fields__
+        }
+        return digest([self.corpus.fingerprint, results, self.seeds])
 
-    def arm(self, model: str, label: str | None = None, sweep: bool = False, **changes: Any) -> Arm:
-        """Plan `model` with some settings changed. A `sweep` arm takes the profile's shorter training."""
+    def arm(
+        self, model: str, label: str | None = None, sweep: bool = False, corpus: Corpus | None = None, **changes: Any
+    ) -> Arm:
+        """Plan `model` with some settings changed, on this or another `corpus`. A `sweep` arm takes the profile's shorter training."""
+        corpus = corpus or self.corpus
         settings = self.profile.within(model)
         settings = (settings.within("sweep") if sweep else settings).replace(**changes)
-        runs = [Run.plan(model, self.corpus, settings, seed) for seed in range(self.seeds)]
-        return Arm(label or entry(model).label, runs, self.corpus, settings)
+        runs = [Run.plan(model, corpus, settings, seed) for seed in range(self.seeds)]
+        return Arm(label or entry(model).label, runs, corpus, settings)
 
     def train(self, *arms: Arm, sampling: Sampling | None = None) -> None:
         """Finish the runs of `arms`. Nothing else in a study trains."""
-        finish([(arm.label, run) for arm in arms for run in arm.runs], self.corpus, sampling)
+        if Study.planned is not None:
+            Study.planned += [(arm, sampling) for arm in arms]
+        else:
+            finish(
+                [(arm.label, run, arm.corpus) for arm in arms for run in arm.runs],
+                self.profile.read(Placement),
+                sampling,
+            )
 
     def exhibit(
         self,
@@ -116,6 +139,7 @@ class Study:
         note: str = "",
         reading: str = "",
         published: pd.DataFrame | None = None,
+        claims: Sequence[Claim] = (),
     ) -> Any:
         """Write and show a table, or a figure with its `data`."""
         source = f"Corpus: {self.corpus.name}. Profile: {self.profile.name}."
@@ -125,6 +149,7 @@ class Study:
         if figure and self.corpus.synthetic:  # a picture travels without its caption
             figure.suptitle("Synthetic data", x=0.995, ha="right", fontsize=7, color="0.35")
         order, cells = self.made.setdefault(name, len(self.made)), None if figure else as_cells(data)
+        verdicts = [claim.row(self.corpus.synthetic) for claim in claims]
         exhibit = Exhibit(
             name,
             title,
@@ -135,6 +160,7 @@ class Study:
             self.context,
             cells,
             None if published is None else as_cells(published),
+            verdicts,
         )
         exhibit.write(self.out, data, figure)
         return HTML(exhibit_html(exhibit, self.out))

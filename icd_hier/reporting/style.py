@@ -19,21 +19,11 @@ from matplotlib.ticker import MaxNLocator
 
 from ..models.registry import registry
 
-# %% ../../nbs/reporting/81_style.ipynb #e23f240c
-_PALETTE = [
-    "#999999",
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#CC79A7",
-    "#56B4E9",
-    "#E69F00",
-    "#332288",
-    "#882255",
-    "#999933",
-    "#44AA99",
-    "#000000",
-]
+# %% ../../nbs/reporting/81_style.ipynb #66527f89
+_PALETTE = (
+    "#999999 #0072B2 #D55E00 #009E73 #CC79A7 #56B4E9 #E69F00 #332288 #882255 #999933 #44AA99 #000000 "
+    "#EE7733 #CCBB44 #66CCEE #228833 #AA3377 #4477AA #EE6677 #663333 #225555 #BBCC33 #6699CC #997700"
+).split()
 NEUTRAL = "#4D5B6A"
 WIDTH = 6.5  # inches: the text width of a page
 

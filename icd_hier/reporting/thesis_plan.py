@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['EVERY_CODE', 'F1_ALLOWANCE', 'token_counts', 'input_lengths', 'table_3_lengths', 'best_candidate', 'search',
-           'headline_arms']
+           'search_results', 'headline_arms']
 
 # %% ../../nbs/reporting/88_thesis_plan.ipynb #48af0d67
 from collections.abc import Sequence
@@ -62,8 +62,8 @@ def best_candidate(table: pd.DataFrame) -> int:
     return int(candidates["td"][candidates["micro_f1"] >= floor].idxmin())
 
 
-def search(study: Study) -> tuple[list[Arm], pd.DataFrame]:
-    """Train plain T5 and a T5-HI for each α and λ: their arms, and their validation metrics in that order."""
+def search(study: Study) -> list[Arm]:
+    """Train plain T5, and then a T5-HI for each α and λ."""
     plain = study.arm("t5", sweep=True)
     grid = product(study.profile["alphas"], study.profile["decays"])
     arms = [
@@ -74,14 +74,22 @@ def search(study: Study) -> tuple[list[Arm], pd.DataFrame]:
         ),
     ]
     study.train(*arms)
-    results = [arm.measure("val", arm.thresholds_matching(plain)) for arm in arms]
-    return arms, pd.DataFrame([{name: estimate.value for name, estimate in result.items()} for result in results])
+    return arms
+
+
+def search_results(arms: Sequence[Arm]) -> pd.DataFrame:
+    """The validation metrics of the search's arms."""
+    results = [arm.measure("val", arm.thresholds_matching(arms[0])) for arm in arms]
+    return pd.DataFrame([{name: estimate.value for name, estimate in result.items()} for result in results])
 
 
 def headline_arms(study: Study) -> tuple[Arm, Arm]:
     """T5, and T5-HI with the α and λ that the search picks, trained in full."""
-    arms, table = search(study)
-    chosen = arms[best_candidate(table)].settings
+    arms = search(study)
+    # A dry run cannot know the choice, and any candidate takes as long.
+    chosen = arms[
+        best_candidate(search_results(arms)) if all(run.finished for arm in arms for run in arm.runs) else 1
+    ].settings
     pair = study.arm("t5"), study.arm("t5-hi", alpha=chosen["alpha"], decay=chosen["decay"])
     study.train(*pair)
     return pair

@@ -55,7 +55,13 @@ class Run:
         for kind in (coder.settings_type, LabelSettings):
             settings |= asdict(profile.read(kind))
         resources = [project_file(name).read_text(encoding="utf-8") for name in getattr(coder, "resources", [])]
-        inputs = digest([version("simple-icd-10-cm"), resources, _folder_contents(settings.get("backbone", ""))])
+        inputs = digest(
+            [
+                version("simple-icd-10-cm"),
+                resources,
+                _folder_contents(settings.get("backbone") or settings.get("encoder", "")),
+            ]
+        )
         return cls(
             model, settings, corpus.fingerprint, seed, code_hash(entry(model).module, "icd_hier.runs.execution"), inputs
         )

@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..core.errors import UserError
 from ..core.files import writing
+from ..core.progress import say
 
 # %% ../../nbs/training/41_checkpoints.ipynb #ab146795
 @dataclass
@@ -47,21 +47,35 @@ def save_checkpoint(
     }
     with writing(path) as draft:
         save_file(tensors, draft, metadata={"position": json.dumps(asdict(position))})
+        if path.exists():
+            path.replace(_previous(path))
+
+
+def _previous(path: Path) -> Path:
+    return path.with_suffix(".previous.safetensors")
+
+
+def _read(path: Path) -> tuple[Position, dict[str, dict[str, Tensor]]]:
+    groups: dict[str, dict[str, Tensor]] = {}
+    with safe_open(path, "pt") as file:
+        for key in file.keys():  # noqa: SIM118
+            group, name = key.split("/", 1)
+            groups.setdefault(group, {})[name] = file.get_tensor(key).clone()
+        return Position(**json.loads(file.metadata()["position"])), groups
 
 
 def load_checkpoint(
     path: Path, weights: dict[str, Tensor], optimizer: torch.optim.Optimizer
 ) -> tuple[Position, dict[str, Tensor]]:
-    """Restore `weights` and `optimizer` in place; give back the position and the best weights."""
-    groups: dict[str, dict[str, Tensor]] = {}
-    try:
-        with safe_open(path, "pt") as file:
-            position = Position(**json.loads(file.metadata()["position"]))
-            for key in file.keys():  # noqa: SIM118
-                group, name = key.split("/", 1)
-                groups.setdefault(group, {})[name] = file.get_tensor(key).clone()
-    except SafetensorError as error:
-        raise UserError(f"The checkpoint {path} is damaged. Delete it to train this run from the start.") from error
+    """Restore `weights` and `optimizer` in place; give back the position and the best weights. With no sound checkpoint, that is the start."""
+    for file in filter(Path.exists, (path, _previous(path))):
+        try:
+            position, groups = _read(file)
+            break
+        except SafetensorError:
+            say(f"  {file.name} is damaged, so training goes back to before it")
+    else:
+        return Position(), {}
     for name, tensor in weights.items():
         tensor.detach().copy_(groups["weights"][name])
     moments = {int(group): state for group, state in groups.items() if group.isdigit()}

@@ -1,0 +1,60 @@
+"""Several processes on one run, and several runs at once."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+from conftest import ROOT, Shell
+from safetensors.torch import load_file
+
+from icd_hier.reporting.study import Study
+from icd_hier.runs.execution import Sampling
+
+# An update of 5 notes does not divide by 2, and the epoch's last leaves one process with nothing.
+EXACT = ["dropout=0", "precision=fp32", "batch_size=5", "learning_rate=0.002", "term_notes=0.05"]
+
+
+def trained(folder, monkeypatch, *overrides):
+    monkeypatch.setenv("ICD_HIER_RUNS", str(folder))
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    study = Study.open("", "synthetic", "test", [*EXACT, *overrides], out=folder / "out")
+    arms = [study.arm("t5-hi"), study.arm("frequency")]
+    study.train(*arms)
+    study.train(arms[0], sampling=Sampling(2, 5))
+    return arms[0].runs[0]
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        return trained(tmp_path_factory.mktemp("alone"), patch, "workers=1")
+
+
+@pytest.mark.parametrize("scheduler", ["none", "local"])
+def test_two_processes_give_the_weights_and_scores_of_one(alone, scheduler, tmp_path, monkeypatch):
+    shared = trained(tmp_path, monkeypatch, "processes=2", f"scheduler={scheduler}")
+    for file in ["backbone/model.safetensors", "code_rows.safetensors"]:
+        ours, expected = (load_file(run.folder / "coder" / file) for run in (shared, alone))
+        torch.testing.assert_close(ours, expected, atol=1e-5, rtol=0)
+    assert shared.history["losses"] == [pytest.approx(parts, abs=1e-4) for parts in alone.history["losses"]]
+    for name in ["val", "test", "dropout-2-5"]:
+        ours, expected = (run.scores(name) for run in (shared, alone))
+        np.testing.assert_allclose(ours.dense(expected.codes), expected.dense(expected.codes), atol=1e-4)
+
+
+def test_coding_under_a_launcher_prints_each_note_once(icd_hier):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = ["code", ROOT / "examples/notes.csv", ROOT / "examples/note.txt", "--format", "jsonl"]
+    shared = Shell(icd_hier.folder, launcher)(*command, ACCELERATE_USE_CPU="true").stdout
+    assert len(shared.splitlines()) == 17 and shared == icd_hier(*command).stdout
+
+
+def test_bench_gives_rows_whose_outputs_agree(icd_hier):
+    rows = json.loads(icd_hier("bench", "metrics", "reading", "--toy", "--json").stdout)
+    assert [(row["name"], row["agrees"], row["ratio"] > 0) for row in rows] == [
+        ("metrics", True, True),
+        ("reading", True, True),
+    ]

@@ -3,7 +3,7 @@ PROFILE ?= quick
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install reproduce lab export test lint publish
+.PHONY: install reproduce lab export test lint docs publish
 
 install: .venv/installed
 
@@ -32,7 +32,11 @@ lint: install
 # The test models are tiny, so two processes of one thread each beat one of two.
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Needs quarto. Writes the notebooks as a site to _docs/.
+docs: install
+	PATH="$(CURDIR)/$(BIN):$$PATH" nbdev-docs
 
 publish: CORPUS = codiesp
 publish: PROFILE = cpu

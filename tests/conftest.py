@@ -1,8 +1,11 @@
 """What the end-to-end tests share. The checks of each module are in its notebook."""
 
+import json
 import os
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pandas as pd
@@ -87,3 +90,55 @@ def write_mimic(folder, notes):
     ]
     write_table(folder / "mimiciv/2.2/hosp/diagnoses_icd.csv.gz", rows)
     return folder
+
+
+class FakeLlm(ThreadingHTTPServer):
+    """An OpenAI-compatible server on this machine. `answer` takes a request's document, and may give a status."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url, self.asked, self.answer = f"http://127.0.0.1:{self.server_port}/v1", [], self.first_words
+
+    @staticmethod
+    def first_words(document):
+        entry = {"quotes": [" ".join(document["note"].split()[:2])], "replacement": None, "reason": "It says so."}
+        return completion({code["code"]: entry for code in document["codes"]})
+
+    def handle_error(self, request, address):
+        """A client that was killed is no news."""
+
+
+def completion(content, **choice):
+    text = content if isinstance(content, str) else json.dumps(content)
+    return {"choices": [{"message": {"content": text}, "finish_reason": "stop", **choice}]}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.reply({"data": [{"id": "fake"}]})
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        document = json.loads(request["messages"][-1]["content"])
+        self.server.asked.append(document["note"])
+        answer = self.server.answer(document)
+        self.reply(*answer) if isinstance(answer, tuple) else self.reply(answer)
+
+    def reply(self, body, status=200, headers=()):
+        if status:  # 0 drops the line
+            self.send_response(status)
+            for name, value in dict(headers).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def llm():
+    with FakeLlm() as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        yield server
+        server.shutdown()

@@ -71,17 +71,6 @@ def test_the_gold_codes_score_perfectly(icd_hier):
     ]
 
 
-def test_killed_training_resumes_to_the_same_weights(icd_hier, tmp_path):
-    command = [*TRAIN, "--set", "epochs=25", "--set", "patience=25", "--set", "checkpoint_seconds=0"]
-    with icd_hier.start(*command, "--out", "resumed") as process:
-        next(line for line in process.stderr if "epoch 3 " in line)
-        process.kill()
-    assert "resuming" in icd_hier(*command, "--out", "resumed").stderr
-    icd_hier(*command, "--out", "unbroken", ICD_HIER_RUNS="other")
-    for file in ["backbone/model.safetensors", "code_rows.safetensors", "model.json"]:
-        assert (tmp_path / "resumed" / file).read_bytes() == (tmp_path / "unbroken" / file).read_bytes()
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -1,17 +1,26 @@
-"""The manual's examples run, its links lead somewhere, and stored models still open."""
+"""The manual's examples run, and its links lead somewhere."""
 
-import json
 import re
+import shutil
+import subprocess
 
-import pytest
 from conftest import ROOT
-
-from icd_hier import load_coder
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_python_examples_run(monkeypatch):
+def test_the_readmes_commands_run(icd_hier):
+    readme = PAGES[0].read_text()
+    shutil.copytree(ROOT / "examples", icd_hier.folder / "examples")
+    commands = re.findall(r"^\.venv/bin/icd-hier ([^#\n]*)", readme, re.MULTILINE)
+    assert len(commands) > 1 and all(icd_hier(*command.split()).stdout for command in commands)
+    # What these start is too slow to run twice: tests/test_reproduce.py runs it at toy size.
+    for command in re.findall(r"^make [^#\n]*", readme, re.MULTILINE):
+        subprocess.run([*command.split(), "--dry-run"], cwd=ROOT, check=True, capture_output=True)
+
+
+def test_the_python_examples_run(monkeypatch, tmp_path):
+    monkeypatch.setenv("ICD_HIER_RUNS", str(tmp_path))
     monkeypatch.chdir(ROOT)
     examples = [block for page in PAGES for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
     assert examples
@@ -30,10 +39,3 @@ def test_every_link_leads_to_a_file():
         for page, link in links
         if ".ipynb_checkpoints" not in page.parts and not (page.parent / link).exists()
     ]
-
-
-@pytest.mark.parametrize("folder", sorted(ROOT.glob("tests/stored/*/")), ids=lambda folder: folder.name)
-def test_a_model_stored_by_a_release_codes_as_it_did(folder):
-    expected = json.loads((folder / "expected.json").read_text())
-    coded = load_coder(folder / "model").code(expected["text"], top=2)
-    assert {entry["code"]: entry["probability"] for entry in coded} == pytest.approx(expected["codes"], abs=1e-4)

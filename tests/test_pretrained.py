@@ -1,10 +1,12 @@
 """Real pretrained models. They are downloaded once; where that fails, the tests are skipped."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 from conftest import write_mimic
+from transformers import AutoModelForSeq2SeqLM
 
 from icd_hier import UserError, load_coder
 from icd_hier.data.synthetic import generate_notes
@@ -44,6 +46,24 @@ def test_a_saved_t5_keeps_its_pretrained_rows_and_its_scores(quick):
     first = slice(len(stored.entries(0)))
     for scores in [model.predict(texts[:1]), beside_a_long_note]:
         assert scores.probability[first] == pytest.approx(stored.probability[first], abs=1e-4)
+
+
+def test_a_saved_t5_gives_the_scores_of_the_stock_class(quick):
+    t5, _, _ = quick
+    coder, text = t5.runs[0].coder(), " ".join(t5.corpus.split("test")["text"][:4])
+    stock = AutoModelForSeq2SeqLM.from_pretrained(t5.runs[0].folder / "coder/backbone")
+    rows, tokens = coder.network.writer.cpu(), torch.tensor(coder.reader.notes([text]))
+    output = stock(tokens, decoder_inputs_embeds=rows.inputs[None, -1:], output_hidden_states=True)
+    expected = (rows.outputs @ output.decoder_hidden_states[-1][0, 0]).softmax(-1)[:-1].tolist()
+    for precision, tolerance in [("fp32", 1e-4), ("bf16", 0.02)]:
+        first_step = replace(t5.runs[0].coder(), steps=1, settings=replace(coder.settings, precision=precision))
+        assert first_step.predict([text]).dense(coder.codes)[0] == pytest.approx(expected, abs=tolerance)
+
+
+def test_a_model_that_cannot_be_fetched_says_what_to_fetch_and_where(icd_hier):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(icd_hier.folder), "HF_HUB_CACHE": str(icd_hier.folder)}
+    message = icd_hier("train", "t5", "--out", "model", status=2, **offline).stderr.splitlines()[-1]
+    assert "hf download google-t5/t5-small" in message and "--set backbone=FOLDER" in message
 
 
 def test_the_paper_profile_takes_real_steps_with_t5_base_on_a_mimic_folder(icd_hier):

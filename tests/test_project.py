@@ -10,6 +10,8 @@ from pathlib import Path
 
 from conftest import ROOT
 
+from icd_hier.bench.suite import BENCHMARKS
+from icd_hier.models.registry import registry
 from icd_hier.runs.source import dependencies, imported_modules
 
 LAYERS = [
@@ -57,13 +59,18 @@ def test_each_folder_imports_only_from_those_before_it():
     assert not [(user, used) for user, used in imports if LAYERS.index(used) > LAYERS.index(user)]
 
 
-def test_training_needs_no_notebook_or_plotting_tools():
-    sources = dependencies(["icd_hier.app.train", "icd_hier.runs.worker", "icd_hier.models.t5_hi"])
+def test_training_and_benchmarks_need_no_notebook_or_plotting_tools():
+    sources = dependencies(
+        ["icd_hier.app.train", "icd_hier.runs.worker", *(model.module for model in registry().values())]
+    )
+    sources |= dependencies(
+        f"icd_hier.bench.{place.split('.')[0]}" for place, _ in BENCHMARKS.values() if "scale" not in place
+    )
     tools = r"(import|from) (papermill|IPython|jupyter|nbformat|nbdev|fastcore|matplotlib|seaborn)"
     assert not [module for module, source in sources.items() if re.search(tools, source)]
 
 
-def test_the_wheel_holds_the_settings_and_the_studies(tmp_path):
+def test_the_wheel_holds_the_settings_and_the_studies(tmp_path, icd_hier):
     source = tmp_path / "source"
     for folder in ["icd_hier", "nbs", "resources"]:
         shutil.copytree(ROOT / folder, source / folder)
@@ -79,3 +86,6 @@ def test_the_wheel_holds_the_settings_and_the_studies(tmp_path):
     assert found == [
         str(tmp_path / "site/icd_hier/nbs/studies" / path.name) for path in sorted(ROOT.glob("nbs/studies/*.ipynb"))
     ]
+    assert "J18.9" in icd_hier("code", ROOT / "examples/note.txt", PYTHONPATH=str(tmp_path / "site")).stdout
+    icd_hier("reproduce", "--profile", "test", "--only", "data", "--out", "out", PYTHONPATH=str(tmp_path / "site"))
+    assert (tmp_path / "out/thesis_figure_3.png").exists()

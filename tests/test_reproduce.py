@@ -3,11 +3,16 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
+import pandas as pd
 import pytest
 from conftest import ROOT, Shell, write_mimic
 
 from icd_hier.data.synthetic import generate_notes
+from icd_hier.models.registry import registry
 
 MARKER = "zqxmarker"
 COMMAND = ["reproduce", "--corpus", "mimic", "--profile", "test"]
@@ -18,7 +23,9 @@ def first(tmp_path_factory):
     shell = Shell(tmp_path_factory.mktemp("reproduce"))
     notes = generate_notes(60)
     marked = {column: MARKER + notes[column] for column in ["note_id", "patient_id"]}
-    write_mimic(shell.folder / "mimic", notes.assign(text=notes["text"] + f" {MARKER} {MARKER}", **marked))
+    # A marker for each code, so that a model finds them worth learning.
+    markers = notes["codes"].map(lambda codes: "".join(f" {MARKER}{code.replace('.', '')}" for code in codes))
+    write_mimic(shell.folder / "mimic", notes.assign(text=notes["text"] + f" {MARKER}" + markers, **marked))
     return shell, shell(*COMMAND, PYTHONHASHSEED="1"), shell.folder / "results/mimic-iv-test"
 
 
@@ -40,10 +47,36 @@ def test_every_exhibit_is_written_and_on_the_page(first):
         f"thesis_{name}.csv" for name in ["loss_alone", "search", "matched_volume", "tradeoff", "error_detection"]
     ]
     expected += ["coder_scores.csv", "coder_hierarchy.csv", "coder_reliability.png", "leaderboard.csv"]
+    expected += [f"clinicalbert_table_{n}.tex" for n in range(1, 7)] + ["clinicalbert_figure_1.png"]
+    expected += [f"evidence_figure_{n}.png" for n in range(1, 5)] + ["evidence_judge.csv", "evidence_same_labels.csv"]
     for name in expected:
         assert (out / name).stat().st_size and f'href="{name}"' in page, name
     assert "12 of the 12 values match" in page
     assert "argmax form are identical to those of plain T5, and those of the expected form are different" in page
+
+
+def test_the_page_opens_with_each_papers_claims(first):
+    opening = (first[2] / "index.html").read_text().partition("<nav>")[0]
+    assert opening.count('class="claims"') == 3
+    verdicts = re.findall(r'<b class="[\w-]+">(.*?)</b>', opening)
+    assert len(verdicts) > 15 and set(verdicts) <= {"held", "not held", "inconclusive", "not testable here"}
+
+
+def test_every_model_is_on_the_leaderboard(first):
+    assert {model.label for model in registry().values()} <= set(pd.read_csv(first[2] / "leaderboard.csv")["Model"])
+
+
+def test_a_dry_run_lists_just_the_runs_that_were_trained(first):
+    shell, _, _ = first
+    *lines, total = shell(*COMMAND, "--dry-run").stdout.splitlines()
+    assert {line.split()[1] for line in lines} == {"cached"} and total.startswith(f"{len(lines)} of {len(lines)}")
+    assert {line.split()[2] for line in lines} == {spec.parent.name for spec in shell.folder.glob("runs/*/*/spec.json")}
+
+
+def test_a_study_runs_alone_with_plain_papermill(tmp_path):
+    command = [Path(sys.executable).with_name("papermill"), ROOT / "nbs/studies/10_data.ipynb", "executed.ipynb"]
+    subprocess.run([*command, "-p", "profile", "test"], cwd=tmp_path, check=True, capture_output=True)
+    assert (tmp_path / "results/synthetic-test/thesis_table_2.csv").exists()
 
 
 def test_no_text_or_id_leaves_the_runs(first):
@@ -93,6 +126,8 @@ def test_several_seeds_on_synthetic_notes_are_labelled_so(icd_hier):
         "reproduce", "--profile", "test", "--only", "evaluation", "--only", "uncertainty", "--seeds", 2, "--out", "out"
     )
     captions = [json.loads(path.read_text())["caption"] for path in (icd_hier.folder / "out").glob("*.json")]
+    page = (icd_hier.folder / "out/index.html").read_text()
+    assert set(re.findall(r'<b class="[\w-]+">(.*?)</b>', page)) == {"not testable here"}
     assert captions and all("2 seeds" in caption and "Synthetic" in caption for caption in captions)
 
 

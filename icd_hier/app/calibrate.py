@@ -15,7 +15,7 @@ import numpy as np
 from ..core.errors import UserError, require
 from ..data.corpus import Corpus
 from ..data.labels import charted_codes
-from ..evaluation.decisions import accept_threshold, codes_needed, precision_bound
+from ..evaluation.decisions import DecisionSettings, accept_threshold, codes_needed, precision_bound
 from ..icd.codes import truncate
 from ..models.trained import load_coder, model_destination, note_hash
 
@@ -28,7 +28,7 @@ def calibrate_coder(
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Save to `out` a copy of `model` whose unflagged codes have `precision` on notes like these, with 95% confidence."""
-    require(0 < precision < 1, "Give a precision between 0 and 1, such as 0.9.")
+    DecisionSettings(precision, review_uncertainty=0)  # checks it
     folder, coder = model_destination(out, overwrite), load_coder(model)
     is_seen = corpus.notes["text"].map(note_hash).isin(coder.trained_on["notes"])
     notes = corpus.notes[~corpus.notes["patient_id"].isin(corpus.notes["patient_id"][is_seen])]

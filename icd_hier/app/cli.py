@@ -4,10 +4,12 @@
 
 # %% auto #0
 __all__ = ['app', 'CorpusOption', 'ProfileOption', 'Overrides', 'ModelOption', 'Overwrite', 'AsJson', 'SplitFile', 'Holdout',
-           'Language', 'Column', 'reproduce', 'data', 'train', 'code', 'calibrate', 'evaluate', 'bench', 'main']
+           'Language', 'DateColumn', 'Column', 'reproduce', 'data', 'train', 'code', 'calibrate', 'evaluate', 'audit',
+           'bench', 'main']
 
 # %% ../../nbs/app/98_cli.ipynb #3273a253
 import json
+import os
 import sys
 from collections import deque
 from itertools import chain, islice
@@ -42,6 +44,14 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SplitFile = Annotated[Path | None, typer.Option("--split", help="A table of ids and their split: train, val or test.")]
 Holdout = Annotated[Literal["dev", "test"], typer.Option(help="The part of CodiEsp to report on.")]
 Language = Annotated[str, typer.Option(help="The language of a table's notes.")]
+DateColumn = Annotated[
+    str | None,
+    typer.Option(
+        "--split-by-date",
+        metavar="COLUMN",
+        help="Split a table by time: the earliest notes train, and the latest test.",
+    ),
+]
 Column = Annotated[str, typer.Option(metavar="NAME", help="What your table calls this column.")]
 
 # %% ../../nbs/app/98_cli.ipynb #c55c5745
@@ -54,8 +64,8 @@ def _corpus(options: dict[str, Any]) -> Any:
     from icd_hier.core.settings import Profile
     from icd_hier.data.loading import load_corpus
 
-    profile = Profile.load(options["profile"], options["overrides"] or [])
-    reading = {name: options[name] for name in ["split_file", "holdout", "language"]}
+    profile = Profile.load(options.get("profile", "quick"), options.get("overrides") or [])
+    reading = {name: options[name] for name in ["split_file", "date_column", "holdout", "language"]}
     return load_corpus(options["corpus"], profile=profile, **reading, **_columns(options))
 
 
@@ -78,6 +88,7 @@ def reproduce(
     ] = False,
     overrides: Overrides = None,
     split_file: SplitFile = None,
+    date_column: DateColumn = None,
     holdout: Holdout = "dev",
     language: Language = "en",
     text_column: Column = "text",
@@ -110,6 +121,7 @@ def data(
     profile: ProfileOption = "quick",
     overrides: Overrides = None,
     split_file: SplitFile = None,
+    date_column: DateColumn = None,
     holdout: Holdout = "dev",
     language: Language = "en",
     text_column: Column = "text",
@@ -139,6 +151,7 @@ def train(
     as_json: AsJson = False,
     overrides: Overrides = None,
     split_file: SplitFile = None,
+    date_column: DateColumn = None,
     holdout: Holdout = "dev",
     language: Language = "en",
     text_column: Column = "text",
@@ -257,6 +270,61 @@ def evaluate(
 
 # %% ../../nbs/app/98_cli.ipynb #ff2bd47c
 @app.command()
+def audit(
+    context: typer.Context,
+    corpus: Annotated[str, typer.Argument(help=_CORPUS_HELP)],
+    model: Annotated[
+        Path | None, typer.Option(help="The folder of an evidence model, in place of the default one.")
+    ] = None,
+    endpoint: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL", help="Ask an LLM at this OpenAI-compatible endpoint, such as http://127.0.0.1:8080/v1."
+        ),
+    ] = None,
+    llm: Annotated[str, typer.Option(metavar="NAME", help="The endpoint's model, if it has several.")] = "",
+    allow_remote: Annotated[
+        bool, typer.Option("--allow-remote", help="Allow sending the notes to another machine.")
+    ] = False,
+    concurrency: Annotated[int, typer.Option(min=1, max=512, help="Requests at once.")] = 4,
+    missing: Annotated[
+        bool, typer.Option("--missing", help="Add the codes that the note supports and the chart lacks.")
+    ] = False,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for the verdicts and the label sets om, ev and er.")
+    ] = None,
+    output: Annotated[
+        Literal["table", "jsonl", "csv", "html"], typer.Option("--format", help="How to print the verdicts.")
+    ] = "table",
+    holdout: Holdout = "dev",
+    language: Language = "en",
+    split_file: SplitFile = None,
+    date_column: DateColumn = None,
+    text_column: Column = "text",
+    codes_column: Column = "codes",
+    id_column: Column = "note_id",
+    patient_column: Column = "patient_id",
+    split_column: Column = "split",
+) -> None:
+    """Check each charted code against its note. If interrupted, the same command resumes."""
+    from icd_hier.app.audit import audit_corpus
+    from icd_hier.app.outputs import AUDIT_WRITERS
+
+    notes = _corpus(context.params)
+    result = audit_corpus(
+        notes,
+        out,
+        model=model,
+        endpoint=endpoint,
+        llm=llm,
+        allow_remote=allow_remote,
+        concurrency=concurrency,
+        missing=missing or output == "html",
+    )
+    AUDIT_WRITERS[output](result.notes(urgent_first=output in ("table", "html")), sys.stdout)
+
+# %% ../../nbs/app/98_cli.ipynb #69136bec
+@app.command()
 def bench(
     names: Annotated[
         list[str] | None,
@@ -289,6 +357,9 @@ def main() -> None:
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         app()
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
     except (UserError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

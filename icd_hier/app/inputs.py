@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['Note', 'read_inputs']
 
-# %% ../../nbs/app/93_inputs.ipynb #b23ba6ae
+# %% ../../nbs/app/93_inputs.ipynb #c8ca3426
+import sqlite3
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,13 +74,17 @@ def read_inputs(sources: Sequence[str], columns: Columns) -> Iterator[Note]:
     """Each distinct note of `sources`, in order."""
     for source in sources:
         require(source == "-" or Path(source).exists(), f"There is no file or folder {source}.")
-    seen: dict[str, int] = {}
-    for note in (note for source in sources for note in _notes_in(source, columns)):
-        if note.note_id not in seen:
-            seen[note.note_id] = hash(note.text)
-            yield note
-        elif note.text.strip() and seen[note.note_id] != hash(note.text):
-            raise UserError(
-                f"{note.place} has the id of an earlier note, and another text. Give each note its own id or file name."
-            )
-    require(seen, "The input holds no notes.")
+    with closing(sqlite3.connect("")) as seen:
+        seen.execute("CREATE TABLE notes (id INTEGER PRIMARY KEY, text INTEGER)")
+        for note in (note for source in sources for note in _notes_in(source, columns)):
+            hashes = hash(note.note_id), hash(note.text)
+            if seen.execute("INSERT OR IGNORE INTO notes VALUES (?, ?)", hashes).rowcount:
+                yield note
+            elif (
+                note.text.strip()
+                and not seen.execute("SELECT 1 FROM notes WHERE id = ? AND text = ?", hashes).fetchone()
+            ):
+                raise UserError(
+                    f"{note.place} has the id of an earlier note, and another text. Give each note its own id or file name."
+                )
+        require(seen.total_changes, "The input holds no notes.")

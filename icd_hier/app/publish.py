@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = ['publish']
 
-# %% ../../nbs/app/91_publish.ipynb #0c0c7422
+# %% ../../nbs/app/91_publish.ipynb #3c8de0dc
+import json
 import shutil
 from pathlib import Path
 
 from .reproduce import reproduce
 from .train import train_coder
+from ..audit.evidence_judge import WEIGHTS_FILE, fit_weights
 from ..core.errors import require
 from ..core.files import project_file, workspace, writing
 from ..data.loading import load_corpus
-from ..models.trained import DEFAULT_MODEL
+from ..models.trained import DEFAULT_MODEL, load_coder
 from ..reporting.exhibits import Exhibit
 
 # %% ../../nbs/app/91_publish.ipynb #3577fb3d
 def publish(source: str, profile: str) -> Path:
-    """Replace `figures/<corpus>/` with a fresh reproduction; from English CodiEsp, the default model too."""
+    """Replace `figures/<corpus>/` with a fresh reproduction; from English CodiEsp, the default model and its judge's weights too."""
     require(
         source in ("codiesp", "codiesp-es", "synthetic"),
         "Only a public corpus can be published: codiesp, codiesp-es or synthetic.",
@@ -36,4 +38,6 @@ def publish(source: str, profile: str) -> Path:
     if source == "codiesp":
         # The run of the study 60_evidence.
         train_coder("evidence", corpus, project_file(DEFAULT_MODEL), profile, overwrite=True)
+        with writing(project_file(WEIGHTS_FILE)) as draft:
+            draft.write_text(json.dumps(fit_weights(load_coder(), corpus), indent=1) + "\n")
     return target

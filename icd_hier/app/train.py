@@ -15,12 +15,12 @@ from ..core.progress import say
 from ..core.settings import Profile, filled
 from ..data.corpus import Corpus
 from ..data.labels import LabelSettings, LabelSpace
-from ..evaluation.decisions import Decision, DecisionSettings
+from ..evaluation.decisions import DecisionSettings
 from ..evaluation.evaluate import evaluate
-from ..evaluation.hierarchy_rule import HierarchyRule
 from ..models.registry import entry
-from ..models.trained import TrainedCoder, model_destination, note_hash
+from ..models.trained import model_destination
 from ..runs.execution import execute
+from ..runs.packaging import packaged
 from ..runs.placement import Placement, finish
 from ..runs.run import Run
 from ..training.team import team
@@ -49,19 +49,14 @@ def train_coder(
     execute(run, corpus)
     if not team.leads:
         return {}
-    labelled = labels.apply(corpus)
-    val = labelled.examples("val")
-    decision = Decision.fit(run.scores("val"), val.codes, val.patients, deciding)
-    about = {key: getattr(corpus, key) for key in ["name", "language", "public", "synthetic", "fingerprint"]}
-    about["notes"] = sorted(map(note_hash, corpus.notes["text"][corpus.notes["split"] != "test"]))
-    hierarchy = HierarchyRule.fit(run.scores("val"), val.codes, decision.threshold)
-    TrainedCoder(model, run.model_settings, run.coder(), labels, decision, hierarchy, about).save(folder)
+    trained = packaged(run, corpus, labels, deciding)
+    trained.save(folder)
 
     result = {"model": str(out), "codes": len(labels.codes), "val_micro_f1": run.result["val_micro_f1"]}
-    if len(test := labelled.split("test")):
+    if len(test := labels.apply(corpus).split("test")):
         scores = run.scores("test")
         metrics = evaluate(
-            test, dict(zip(test["note_id"], scores.lists(decision.assigned(scores)), strict=True)), resamples=0
+            test, dict(zip(test["note_id"], scores.lists(trained.decision.assigned(scores)), strict=True)), resamples=0
         )
         result |= {"gold_codes_covered": labels.coverage(corpus)} | {
             f"test_{name}": metrics[name] for name in ["micro_f1", "macro_f1", "codes_per_note"]

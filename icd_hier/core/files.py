@@ -9,6 +9,7 @@ __all__ = ['project_file', 'cache_folder', 'workspace', 'runs_folder', 'writing'
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -60,7 +61,8 @@ def writing(target: Path) -> Iterator[Path]:
         try:
             yield draft
         except Exception as error:
-            if "No space left on device" not in str(error):  # safetensors and tokenizers raise their own types
+            # By its message, since safetensors and tokenizers raise their own types.
+            if not re.search("No space left on device|quota exceeded|File too large", str(error)):
                 raise
             raise UserError(
                 f"The disk that holds {target.parent} is full. Free some space and run this again; finished work is kept."

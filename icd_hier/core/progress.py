@@ -19,8 +19,13 @@ Item = TypeVar("Item")
 
 def say(message: str) -> None:
     """Tell the user what is going on, without breaking a progress bar."""
-    if not os.environ.get("ICD_HIER_QUIET"):
+    if os.environ.get("ICD_HIER_QUIET"):  # set in all of a team's processes but the first
+        return
+    if sys.stderr.isatty():
         tqdm.write(message, file=sys.stderr)
+    else:  # tqdm would draw the bars that are still waiting to appear
+        sys.stderr.write(f"{message}\n")
+        sys.stderr.flush()
 
 # %% ../../nbs/core/02_progress.ipynb #05173b65
 def progress(items: Iterable[Item], what: str, total: int | None = None) -> Iterable[Item]:

@@ -18,7 +18,7 @@ from ..core.settings import Profile
 from .codiesp import CREDIT, read_codiesp
 from .corpus import Corpus
 from .mimic import read_mimic
-from .split import split_from_file, with_split
+from .split import split_by_date, split_from_file, with_split
 from .synthetic import generate_notes
 from .user_table import Columns, read_notes
 from ..icd.codes import is_procedure
@@ -41,6 +41,7 @@ def load_corpus(
     source: str | PathLike[str] = "synthetic",
     *,
     split_file: str | PathLike[str] | None = None,
+    date_column: str | None = None,
     holdout: str = "dev",
     language: str = "en",
     profile: Profile | None = None,
@@ -48,11 +49,15 @@ def load_corpus(
 ) -> Corpus:
     """Read `synthetic`, `codiesp`, `codiesp-es`, a MIMIC-IV folder, a table, or a saved corpus.
 
-    `split_file` says which notes go where. `holdout` picks CodiEsp's test notes, and `profile`
+    `split_file` says which notes go where, or `date_column` splits a table by time. `holdout` picks CodiEsp's test notes, and `profile`
     sizes the synthetic corpus. `language` and `columns`, such as `text="Letter"`, describe a table.
     """
     path, is_codiesp = Path(source).expanduser(), source in ("codiesp", "codiesp-es")
     require(holdout == "dev" or is_codiesp, "Only CodiEsp has a holdout to choose. Leave out --holdout.")
+    require(
+        not date_column or (path.is_file() and split_file is None),
+        "--split-by-date is for a table with no other split.",
+    )
     public, credit, set_aside = False, "", Counter[str]()
     if source == "synthetic":
         profile = profile or Profile.load()
@@ -73,7 +78,10 @@ def load_corpus(
             path.exists(),
             f"There is no corpus '{source}'. Give synthetic, codiesp, codiesp-es, a MIMIC-IV folder or a table.",
         )
-        name, (notes, set_aside) = path.name.split(".")[0], read_notes(path, Columns(**columns), "text", "codes")
+        name, (notes, set_aside) = (
+            path.name.split(".")[0],
+            read_notes(path, Columns(**columns, date=date_column or ""), "text", "codes"),
+        )
     notes = _usable(notes, set_aside)
     if split_file is not None:
         notes, unmatched = split_from_file(notes, Path(split_file))
@@ -84,4 +92,16 @@ def load_corpus(
                 + "; ".join(f"{count:,} {what}" for what, count in unmatched.items())
                 + "."
             )
-    return Corpus(name, with_split(notes), language, public, source == "synthetic", credit, dict(+set_aside))
+    if date_column:
+        notes, too_late = split_by_date(notes)
+        set_aside.update(too_late)
+    return Corpus(
+        name,
+        with_split(notes),
+        language,
+        public,
+        source == "synthetic",
+        credit,
+        dict(+set_aside),
+        split_given="split" in notes,
+    )

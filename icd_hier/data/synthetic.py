@@ -86,7 +86,8 @@ def _written(chart: dict[str, Any], pool: list[Code], words: int, rng: random.Ra
         section = rng.choice(list(_MENTIONS))
         sentences[section].append((rng.choice(_MENTIONS[section][usable]), _phrase(code, rng), code))
     absent = [code for code in rng.sample(pool[:60], 12) if code not in chart["codes"]]
-    for (section, frames), code in zip(_DECOYS.items(), absent, strict=False):
+    decoys = absent[: len(_DECOYS)]
+    for (section, frames), code in zip(_DECOYS.items(), decoys, strict=False):
         sentences[section].append((rng.choice(frames[usable]), _phrase(code, rng), None))
     for _ in range(int(max(words - 55, 0) / 6 * rng.lognormvariate(0, 0.4) * (0.4 + len(chart["codes"]) / 9))):
         sentences[rng.choice(_SECTIONS[::2])].append((rng.choice(_FILLER), str(rng.randint(50, 99)), None))
@@ -98,7 +99,7 @@ def _written(chart: dict[str, Any], pool: list[Code], words: int, rng: random.Ra
                 start = len(text) + frame.index("{}")
                 evidence.append({"code": mentioned, "spans": [[start, start + len(phrase)]]})
             text += frame.format(phrase) + " "
-    return {"text": text, "evidence": evidence, "unsupported": unsupported}
+    return {"text": text, "evidence": evidence, "unsupported": unsupported, "decoys": decoys}
 
 # %% ../../nbs/data/27_synthetic.ipynb #6aa5015e
 def generate_notes(notes: int = 600, words: int = 100, seed: int = 0) -> pd.DataFrame:

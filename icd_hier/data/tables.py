@@ -16,7 +16,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
-from zipfile import BadZipFile
+from zipfile import BadZipFile, ZipFile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -29,6 +29,9 @@ Row = tuple[int, dict[str, Any]]  # its number in the file, and its cells by col
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".feather", ".xlsx")
 MAX_NOTE_CHARACTERS = 1_000_000  # some twenty times MIMIC-IV's longest summary
 _HEADER_WITHIN = 20  # rows
+_LONGEST_LINE = 8 * MAX_NOTE_CHARACTERS  # JSON may spend six characters on one
+_PAST_THE_LIMIT = f"past the limit of {MAX_NOTE_CHARACTERS:,} characters a note."
+_LARGEST_WORKBOOK = 500  # MB unpacked, as a workbook is read whole
 
 
 def table_format(path: Path) -> str:
@@ -81,12 +84,12 @@ def as_text(cell: object) -> str:
 def _lines(path: Path) -> Iterator[str]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     file: TextIO
-    with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
-        while line := file.readline(8 * MAX_NOTE_CHARACTERS):  # JSON may spend six characters on one
-            require(
-                len(line) < 8 * MAX_NOTE_CHARACTERS,
-                f"{path.name} has a line past the limit of {MAX_NOTE_CHARACTERS:,} characters a note.",
-            )
+    with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), start=1):
+            if len(line) == _LONGEST_LINE:
+                raise UserError(f"Line {number} of {path.name} is {_PAST_THE_LIMIT}")
+            if "\0" in line or (not line.isascii() and re.search("[\udc80-\udcff]", line)):
+                raise UserError(f"Line {number} of {path.name} is not UTF-8 text. Save the file again as UTF-8.")
             yield line
 
 
@@ -116,6 +119,12 @@ def _delimited(path: Path, needs: Needs) -> Iterator[list[str]]:
 def _spreadsheet(path: Path) -> Iterator[Sequence[Any]]:
     from openpyxl import load_workbook
 
+    with ZipFile(path) as parts:
+        size = sum(part.file_size for part in parts.infolist()) / 1e6
+    require(
+        size <= _LARGEST_WORKBOOK,
+        f"{path.name} is past the limit of {_LARGEST_WORKBOOK} MB unpacked for a workbook. Save it as CSV.",
+    )
     sheets = [sheet for sheet in load_workbook(path, data_only=True).worksheets if sheet.dimensions != "A1:A1"]
     require(
         len(sheets) == 1, f"{path.name} has {len(sheets)} sheets with data. Save the one to read as a file of its own."
@@ -134,13 +143,27 @@ def _json_lines(path: Path) -> Iterator[Row]:
                 ) from None
 
 
+def _batches(path: Path) -> Iterator[Any]:
+    if table_format(path) == ".feather":
+        file = pa.ipc.open_file(path)
+        yield from (
+            batch.slice(start, 1000)
+            for batch in map(file.get_batch, range(file.num_record_batches))
+            for start in range(0, len(batch), 1000)
+        )
+        return
+    file = pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20)
+    for group in map(file.metadata.row_group, range(file.num_row_groups)):
+        require(
+            group.total_byte_size <= _LONGEST_LINE * max(group.num_rows, 1), f"{path.name} has a row {_PAST_THE_LIMIT}"
+        )
+    yield from file.iter_batches(1000, use_threads=False)
+
+
 def _columnar(path: Path) -> Iterator[Row]:
-    batches = (
-        pq.ParquetFile(path).iter_batches(1000)
-        if table_format(path) == ".parquet"
-        else pa.ipc.open_file(path).read_all().to_batches()
+    rows = (
+        batch.rename_columns([column_key(name) for name in batch.schema.names]).to_pylist() for batch in _batches(path)
     )
-    rows = (batch.rename_columns([column_key(name) for name in batch.schema.names]).to_pylist() for batch in batches)
     return enumerate(chain.from_iterable(rows), start=1)
 
 # %% ../../nbs/data/22_tables.ipynb #0d6fbfc0
@@ -160,7 +183,7 @@ def read_rows(path: Path, needs: Needs) -> Iterator[Row]:
                 yield number, row
         else:
             yield from _under_header(_spreadsheet(path) if kind == ".xlsx" else _delimited(path, needs), path, needs)
-    except UnicodeDecodeError:
-        raise UserError(f"{path.name} is not UTF-8 text. Save it again as UTF-8.") from None
+    except MemoryError:
+        raise UserError(f"A part of {path.name} does not fit in memory. Look for a row {_PAST_THE_LIMIT}") from None
     except (pa.ArrowInvalid, gzip.BadGzipFile, zlib.error, BadZipFile, EOFError):
         raise UserError(f"{path.name} is damaged, cut short, or not what its suffix says. Export it again.") from None

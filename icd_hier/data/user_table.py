@@ -31,6 +31,7 @@ class Columns:
     note_id: str = "note_id"
     patient_id: str = "patient_id"
     split: str = "split"
+    date: str = ""  # only if the table is to be split by time
 
 
 _OTHER_NAMES = {
@@ -47,8 +48,10 @@ def named_rows(path: Path, columns: Columns, *needed: str) -> Iterator[Row]:
         name: [name, *_OTHER_NAMES.get(name, [])]
         for name in [*asdict(columns), "admission_id", "icd_version", "probability", "assigned"]
     }
-    chosen = {ours: [column_key(theirs)] for ours, theirs in asdict(columns).items() if theirs != ours}
-    names = usual | chosen
+    chosen = {
+        ours: [column_key(theirs)] for ours, theirs in asdict(columns).items() if theirs != getattr(Columns, ours)
+    }
+    names = {name: keys for name, keys in usual.items() if name != "date"} | chosen
     needs = [names[name] for name in dict.fromkeys([*needed, *(chosen.keys() - {"text", "codes"})])]
     for count, (number, row) in enumerate(read_rows(path, needs), start=1):
         cells = {ours: row[key] for ours, keys in names.items() for key in reversed(keys) if key in row}
@@ -87,7 +90,7 @@ def read_notes(path: Path, columns: Columns, *needed: str) -> tuple[pd.DataFrame
     for number, cells in named_rows(path, columns, *needed):
         place = f"Row {number} of {path.name}"
         note = notes.setdefault(cells["note_id"], {"row": number, "note_id": cells["note_id"], "codes": {}})
-        for column in ["text", "patient_id", "admission_id", "split"]:
+        for column in ["text", "patient_id", "admission_id", "split", "date"]:
             if column in cells:
                 value = cells[column] if column == "text" else as_text(cells[column])
                 value = split_name(value, place) if column == "split" and (value or column not in note) else value

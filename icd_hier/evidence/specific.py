@@ -9,7 +9,7 @@ __all__ = ['is_whole', 'to_fullest_names']
 from collections import defaultdict
 from collections.abc import Sequence
 
-from .candidates import Candidate
+from .candidates import Candidate, strongest
 from .lexicon import ASSOCIATED, COMMON, TITLE, Match
 from .reading import Reading
 from ..icd.catalogue import title
@@ -55,7 +55,7 @@ def to_fullest_names(found: Sequence[Candidate], chances: Sequence[float], readi
         if candidate.barred or chances[i] < 0.05:
             continue
         named = [m for m in candidate.mentions if m.source != ASSOCIATED] or candidate.mentions
-        strong = [m for m in named if m.strength >= 0.8 * named[0].strength]
+        strong = strongest(named)
         own = [
             m for m in strong if not any(other is not m and set(m.places) < set(other.places) for other in strong[:20])
         ]

@@ -23,6 +23,7 @@ from ..core.errors import require
 from ..core.files import project_file
 from ..core.progress import progress, say
 from ..core.scores import DEPTH, Array, Code, Scores
+from ..data.sampling import sample_of
 from ..evidence.candidates import FEATURES, Candidate, candidates, features
 from ..evidence.lexicon import Match
 from ..evidence.memory import Case, Memory
@@ -86,11 +87,6 @@ Described = tuple[list[Candidate], Array]
 def _described(reading: Reading, official: Sequence[Match], memory: Memory, tree: Tree) -> Described:
     found = candidates(memory.matches(reading, official, tree), reading, tree)
     return found, features(found, reading, memory, tree)
-
-
-def _sample(examples: Examples, size: int, seed: int) -> Examples:
-    rows = np.random.default_rng(seed).permutation(len(examples.texts))[:size]
-    return Examples(**{name: column and [column[row] for row in rows] for name, column in vars(examples).items()})
 
 
 def _out_of_fold(
@@ -203,7 +199,7 @@ class EvidenceCoder:
             task.language, *(project_file(name).read_text(encoding="utf-8") for name in cls.resources)
         )
         is_small = len(task.train.texts) + len(task.val.texts) <= settings.fit_notes
-        parts = [task.train, task.val] if is_small else [_sample(task.train, settings.fit_notes, task.seed)]
+        parts = [task.train, task.val] if is_small else [sample_of(task.train, settings.fit_notes, task.seed)]
         cases, size, official = (
             [case for part in parts for case in knowledge.cases(part)],
             len(parts[0].texts),
@@ -225,10 +221,7 @@ class EvidenceCoder:
         )
         if is_small:  # every label counts, so once the validation notes are scored we learn from them too
             coder.held_out = _as_scores(
-                [
-                    coder._findings(case.reading, *pair)
-                    for case, pair in zip(cases[size:], described[size:], strict=True)
-                ]
+                [coder.findings(case.reading, *pair) for case, pair in zip(cases[size:], described[size:], strict=True)]
             )
             coder.reranker = _reranker(cases, described, settings.trees, task.seed)
         else:
@@ -239,12 +232,24 @@ class EvidenceCoder:
         assert self.held_out is not None, "Only a model that was just fitted has validation scores."
         return self.held_out
 
-    def _findings(
-        self, reading: Reading, found: Sequence[Candidate], rows: Array, ask: Sequence[Code] = ()
-    ) -> list[Finding]:
+    def describe(self, text: str) -> tuple[Reading, list[Candidate], Array]:
+        """A note as it is read, its candidates, and their features."""
+        reading = self.knowledge.reader.read(text)
+        return reading, *_described(
+            reading, self.knowledge.official.matches(reading), self.memory, self.knowledge.official.tree
+        )
+
+    def chances(self, reading: Reading, found: Sequence[Candidate], rows: Array) -> list[float]:
+        """How likely each candidate is, before any rule about what to assign."""
         chances = np.asarray(self.reranker.predict(rows, num_threads=1)).tolist() if found else []
         chances = [p * _DENIED if candidate.barred else p for candidate, p in zip(found, chances, strict=True)]
-        chances = to_fullest_names(found, chances, reading)
+        return to_fullest_names(found, chances, reading)
+
+    def findings(
+        self, reading: Reading, found: Sequence[Candidate], rows: Array, ask: Sequence[Code] = ()
+    ) -> list[Finding]:
+        """A note's codes, best first, under the practice and the rules."""
+        chances = self.chances(reading, found, rows)
         if self.is_american and has_assessment(reading):
             findings = american(found, chances, reading, self.knowledge.official.tree)
         else:
@@ -257,14 +262,12 @@ class EvidenceCoder:
         ]
 
     def predict(self, texts: Sequence[str], ask: Sequence[Sequence[Code]] | None = None) -> Scores:
-        notes = []
-        for row, text in enumerate(progress(texts, "Coding")):
-            reading = self.knowledge.reader.read(text)
-            described = _described(
-                reading, self.knowledge.official.matches(reading), self.memory, self.knowledge.official.tree
-            )
-            notes.append(self._findings(reading, *described, ask[row] if ask else ()))
-        return _as_scores(notes)
+        return _as_scores(
+            [
+                self.findings(*self.describe(text), ask[row] if ask else ())
+                for row, text in enumerate(progress(texts, "Coding"))
+            ]
+        )
 
     def save(self, folder: Path) -> None:
         content = {

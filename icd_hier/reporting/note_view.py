@@ -13,6 +13,8 @@ from typing import Any
 
 from jinja2 import Environment
 
+from ..icd.catalogue import title
+
 # %% ../../nbs/reporting/90_note_view.ipynb #4e4421f0
 Suggestions = Sequence[dict[str, Any]]
 STATUS = {(True, False): "assigned", (True, True): "assigned, review", (False, True): "review", (False, False): ""}
@@ -44,23 +46,48 @@ _STYLE = """<style>
 .icd mark { color: inherit; background: #e9edf1; border-bottom: 2px dotted #777 }
 .icd mark.accepted { background: #d6eaf8; border-bottom: 2px solid #0072b2 } .icd li.accepted { border-left-color: #0072b2 }
 .icd mark.review { background: #fdeec9; border-bottom: 2px dashed #b87a00 } .icd li.review { border-left: 4px dashed #b87a00 }
+.icd li.unsupported { border-left: 4px double #b03a00; background: #fbe9e2 } .icd li small { display: block; color: #3d4856 }
+.icd mark.missing { background: #d8f0e5; border-bottom: 2px dotted #006b4f } .icd li.missing { border-left: 4px dotted #006b4f }
 </style>"""
 
 _NOTE = Environment(autoescape=True).from_string("""<section class="icd">
-{%- macro look(c) %}{{ "review" if c.review else "accepted" if c.assigned else "" }}{% endmacro %}
 {%- if note_id %}<h2>{{ note_id }}</h2>{% endif %}<div class="sides"><div class="text">
-{%- for piece, places in pieces %}{% if places %}<mark class="{{ look(codes[places[0]]) }}{% for k in places %} k{{ k }}{% endfor %}"
+{%- for piece, places in pieces %}{% if places %}<mark class="{{ codes[places[0]].look }}{% for k in places %} k{{ k }}{% endfor %}"
 title="{% for k in places %}{{ codes[k].code }} {% endfor %}">{{ piece }}</mark>{% else %}{{ piece }}{% endif %}{% endfor -%}
-</div><ol>{% for c in codes %}<li class="{{ look(c) }} k{{ loop.index0 }}" tabindex="0"><b>{{ c.code }}</b>
-<span>{{ status[c.assigned, c.review] or "not assigned" }} · {{ "%.2f" | format(c.probability) }}</span><br>{{ c.title }}<br>
+</div><ol>{% for c in codes %}<li class="{{ c.look }} k{{ loop.index0 }}" tabindex="0"><b>{{ c.code }}</b>
+<span>{{ c.status }}</span><br>{{ c.title }}<br>{% if c.remark %}<small>{{ c.remark }}</small>{% endif %}
 {%- for quote in c.evidence | map(attribute="text") | unique %}<q>{{ quote }}</q>{% endfor %}</li>{% else %}<li>No codes.</li>{% endfor %}</ol></div>
 <style>{% for c in codes %}.icd:has(.k{{ loop.index0 }}:is(:hover, :focus)) .k{{ loop.index0 }} { outline: 2px solid #1c2430; outline-offset: -1px } {% endfor %}</style>
 </section>
 """)
 
 
+_LOOKS = {
+    "unsupported": "unsupported",
+    "replaced": "review",
+    "undecided": "",
+    "missing": "missing",
+    "supported": "accepted",
+}
+
+
+def _shown(entry: dict[str, Any]) -> dict[str, Any]:
+    """A suggestion of `code`, or a row of `audit`, as the template takes it."""
+    if "outcome" not in entry:
+        status = f"{STATUS[entry['assigned'], entry['review']] or 'not assigned'} · {entry['probability']:.2f}"
+        return entry | {"look": "review" if entry["review"] else "accepted" * entry["assigned"], "status": status}
+    better = f"Better: {entry['replacement']}, {title(entry['replacement'])}. " if entry["replacement"] else ""
+    status = {"missing": "not charted", "replaced": "a better code"}.get(entry["outcome"], entry["outcome"])
+    return entry | {
+        "look": _LOOKS[entry["outcome"]],
+        "status": status,
+        "title": title(entry["code"]),
+        "remark": better + entry["reason"],
+    }
+
+
 def _note_html(note_id: str, text: str, suggestions: Suggestions) -> str:
-    return _NOTE.render(note_id=note_id, pieces=segments(text, suggestions), codes=suggestions, status=STATUS)
+    return _NOTE.render(note_id=note_id, pieces=segments(text, suggestions), codes=list(map(_shown, suggestions)))
 
 
 def notes_page(coded: Iterable[tuple[str, str, Suggestions]]) -> Iterator[str]:

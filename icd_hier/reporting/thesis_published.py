@@ -6,9 +6,9 @@
 __all__ = ['thesis_table', 'thesis_results']
 
 # %% ../../nbs/reporting/87_thesis_published.ipynb #a2c36133
-from io import StringIO
-
 import pandas as pd
+
+from .later_published import as_table
 
 # %% ../../nbs/reporting/87_thesis_published.ipynb #db35dc33
 _TABLES = {
@@ -63,7 +63,7 @@ _RARE_CODES = {
 def thesis_table(number: int) -> pd.DataFrame:
     """One of the thesis's eight tables, as text and without its intervals."""
     if number in _TABLES:
-        return pd.read_csv(StringIO(_TABLES[number]), sep="|", dtype=str, skipinitialspace=True)
+        return as_table(_TABLES[number])
     return pd.DataFrame(
         {name: cells.split() for name, cells in {6: _CHAPTERS, 7: _COMMON_CODES, 8: _RARE_CODES}[number].items()}
     )

@@ -17,9 +17,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.coder import DropoutCoder, Examples
+from ..core.coder import DropoutCoder
 from ..core.files import runs_folder
 from ..data.corpus import Corpus
+from ..data.sampling import sample_of
 from ..models.registry import entry
 from .execution import Sampling, task_of
 from .run import Run
@@ -51,11 +52,6 @@ class Pace(NamedTuple):
         )
 
 
-def _some(examples: Examples, size: int) -> Examples:
-    rows = np.random.default_rng(0).permutation(len(examples.texts))[:size]
-    return Examples(**{name: column and [column[row] for row in rows] for name, column in vars(examples).items()})
-
-
 def measure_pace(run: Run, corpus: Corpus) -> Pace:
     """The pace of `run`. It leaves nothing behind."""
     task, kind, settings = task_of(run, corpus), entry(run.model).load(), run.model_settings
@@ -63,13 +59,13 @@ def measure_pace(run: Run, corpus: Corpus) -> Pace:
     size = min(max(settings.batch_size * settings.accumulation, 8) if has_epochs else 40, len(task.train.texts))
     with TemporaryDirectory(dir=runs_folder(), prefix=".trial-") as folder, redirect_stderr(io.StringIO()):
         small = replace(
-            task, train=_some(task.train, size), val=_some(task.val, 8), folder=Path(folder), cache=Path(folder)
+            task, train=sample_of(task.train, size), val=sample_of(task.val, 8), folder=Path(folder), cache=Path(folder)
         )
         started, notes = time.monotonic(), len(small.val.texts)
         coder = kind.fit(small, replace(settings, epochs=2, patience=2, max_steps=0) if has_epochs else settings)
         fitted = time.monotonic()
         if not has_epochs:
-            kind.fit(replace(small, train=_some(task.train, size * 3)), settings)
+            kind.fit(replace(small, train=sample_of(task.train, size * 3)), settings)
             more, again = max(min(size * 3, len(task.train.texts)) - size, 1), time.monotonic()
             coder.predict(small.val.texts)
             each = max((again - fitted) - (fitted - started), (again - fitted) / 4) / more

@@ -66,6 +66,13 @@ class Run:
             model, settings, corpus.fingerprint, seed, code_hash(entry(model).module, "icd_hier.runs.execution"), inputs
         )
 
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        """The run in `folder`, whichever release or machine made it."""
+        run = cls(**read_record(folder / "spec.json", *RUN_FORMAT))
+        vars(run)["folder"] = folder
+        return run
+
     @cached_property
     def folder(self) -> Path:
         return runs_folder() / f"{self.model}-{digest(asdict(self))}"

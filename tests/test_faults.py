@@ -80,8 +80,8 @@ def test_a_killed_audit_asks_nothing_twice(icd_hier, llm):
 def test_a_killed_reproduction_ends_with_the_same_exhibits(icd_hier):
     command = ["reproduce", "--profile", "test", "--only", "data", "--only", "distance_loss"]
     command += ["--set", "sweep.epochs=3", "--set", "checkpoint_seconds=0", "--out"]
-    kill_at_random(icd_hier, [*command, "killed"], 3, "Study 1", within=2.5)
-    kill_at_random(icd_hier, [*command, "killed"], 2, "epoch 1", within=0.2)
+    kill_at_random(icd_hier, [*command, "killed"], 4, "Study 1", within=2.5)
+    kill_at_random(icd_hier, [*command, "killed"], 1, "epoch 1", within=0.2)
     icd_hier(*command, "killed")
     icd_hier(*command, "unbroken", ICD_HIER_RUNS="other")
     killed, unbroken = (

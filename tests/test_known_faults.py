@@ -122,13 +122,13 @@ def test_codes_are_no_tokens_and_stay_apart(coder):
     assert len(set(coder.predict(["B12"]).probability)) == len(CODES)
 
 
-def test_a_table_with_more_rows_than_the_tokenizer_is_unchanged_and_reloads(coder, tmp_path):
+def test_a_table_with_more_rows_than_the_tokenizer_is_unchanged_and_reloads(coder, tmp_path, monkeypatch):
     # tests/test_pretrained.py does the same with the real t5-small.
     coder.save(tmp_path)
     backbone = type(coder.network.backbone).from_pretrained(tmp_path / "backbone")
     backbone.resize_token_embeddings(2028, mean_resizing=False)
     backbone.save_pretrained(tmp_path / "backbone")
-    shutil.copy(tmp_path / "tokenizer.json", tmp_path / "backbone")
+    monkeypatch.setattr("icd_hier.models.seq2seq.load_tokenizer", lambda name: coder.reader.tokenizer)
     tuned = t5(tmp_path / "run", backbone=str(tmp_path / "backbone"), freeze_encoder=True, prefix="")
     assert torch.equal(tuned.network.backbone.shared.weight.cpu(), backbone.shared.weight)
     tuned.save(tmp_path / "run")

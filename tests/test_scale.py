@@ -29,7 +29,7 @@ def trained(folder, monkeypatch, *overrides):
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        return trained(tmp_path_factory.mktemp("alone"), patch, "workers=1")
+        return trained(tmp_path_factory.mktemp("alone"), patch)
 
 
 @pytest.mark.parametrize("scheduler", ["none", "local"])

@@ -12,7 +12,7 @@ from os import PathLike
 from typing import Any
 
 from ..core.progress import say
-from ..core.settings import Profile, filled
+from ..core.settings import Profile, filled, settings_file
 from ..data.corpus import Corpus
 from ..data.labels import LabelSettings, LabelSpace
 from ..evaluation.decisions import DecisionSettings
@@ -55,10 +55,14 @@ def train_coder(
     result = {"model": str(out), "codes": len(labels.codes), "val_micro_f1": run.result["val_micro_f1"]}
     if len(test := labels.apply(corpus).split("test")):
         scores = run.scores("test")
-        metrics = evaluate(
-            test, dict(zip(test["note_id"], scores.lists(trained.decision.assigned(scores)), strict=True)), resamples=0
+        assigned = dict(zip(test["note_id"], scores.lists(trained.decision.assigned(scores)), strict=True))
+        metrics, lenient = (
+            evaluate(test, assigned, resamples=0),
+            evaluate(test, assigned, resamples=0, scoring="benchmark"),
         )
         result |= {"gold_codes_covered": labels.coverage(corpus)} | {
             f"test_{name}": metrics[name] for name in ["micro_f1", "macro_f1", "codes_per_note"]
         }
+        if model in settings_file()["families"]["benchmark"].split():
+            result |= {f"test_benchmark_{name}": lenient[name] for name in ["micro_f1", "macro_f1"]}
     return result

@@ -55,7 +55,7 @@ class _BusyError(Exception):
 
 def _pause(attempt: tenacity.RetryCallState) -> float:
     asked = getattr(attempt.outcome and attempt.outcome.exception(), "wait", 0)
-    return min(asked, 300) or tenacity.wait_exponential_jitter(0.5, jitter=0.5)(attempt)
+    return min(asked, 300) or (tenacity.wait_exponential(multiplier=0.5) + tenacity.wait_random(0, 0.5))(attempt)
 
 
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|too (long|many tokens)|maximum model length", re.IGNORECASE)

@@ -10,6 +10,7 @@ import hashlib
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
+from random import SystemRandom
 from typing import Any
 
 import torch
@@ -77,9 +78,13 @@ class EncoderCache:
         paths = [self.folder / f"{digest(batch)}.safetensors" for batch in batches]
         if missing := {path: batch for path, batch in zip(paths, batches, strict=True) if not path.exists()}:
             with reading(self.encoder, self.precision):
-                for path, batch in progress(missing.items(), "Encoding"):
-                    with writing(path) as draft:
-                        draft.write_bytes(save({"states": torch.cat(encode(self.encoder, batch)).to(self.dtype)}))
+                # In an order of our own, so that two workers that want the same notes share the work.
+                for path in progress(SystemRandom().sample(list(missing), len(missing)), "Encoding"):
+                    if not path.exists():
+                        with writing(path) as draft:
+                            draft.write_bytes(
+                                save({"states": torch.cat(encode(self.encoder, missing[path])).to(self.dtype)})
+                            )
         states = (load_file(path)["states"].to(self.device, copy=True) for path in paths)
         return [joined.split(list(map(len, batch))) for joined, batch in zip(states, batches, strict=True)]
 

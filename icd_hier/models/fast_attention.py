@@ -11,8 +11,8 @@ from itertools import groupby
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
 
 from ..training.attention import blocked_attention
 from ..training.gpu_attention import gpu_attention
@@ -83,14 +83,16 @@ def _attend(
     if "memory" in options and not module.is_causal:
         memory, real = options["memory"]
         return _from_memory(module, query, memory, real, dropout), None
-    return AttentionInterface()["sdpa"](module, query, key, value, mask, dropout=dropout, scaling=scaling, **options)
+    return transformers.AttentionInterface()["sdpa"](
+        module, query, key, value, mask, dropout=dropout, scaling=scaling, **options
+    )
 
 
 def speed_up(model: Any) -> None:
     """Give a transformers model our dropout masks and, if it is T5, BERT or RoBERTa, our attention."""
     use_fast_dropout(model)
-    AttentionInterface.register(_NAME, _attend)
-    AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])
+    transformers.AttentionInterface.register(_NAME, _attend)
+    transformers.AttentionMaskInterface.register(_NAME, transformers.AttentionMaskInterface()["sdpa"])
     if model.config.model_type == "t5":
         model.encoder.block[0].layer[0].SelfAttention.register_forward_pre_hook(_with_bias_vector, with_kwargs=True)
         model.encoder.config._attn_implementation = model.decoder.config._attn_implementation = _NAME

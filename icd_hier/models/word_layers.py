@@ -7,12 +7,14 @@ __all__ = ['Strip', 'Convolution', 'MultiResidual', 'BothWays']
 
 # %% ../../nbs/models/65_word_layers.ipynb #7d448f5c
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 
 # %% ../../nbs/models/65_word_layers.ipynb #21db416b
 _GAP = 12  # half the widest filter
+_TAPS = 13  # for a wider filter a CPU may have no fast backward pass, so we add up pieces
 
 
 class Strip:
@@ -26,13 +28,19 @@ class Strip:
 
     def convolve(self, layer: nn.Conv1d, vectors: Tensor) -> Tensor:
         """`layer` on the notes' joined `vectors`, as if each note stood alone between zeros."""
-        spread = vectors.new_zeros(self.length, vectors.shape[1]).index_copy(0, self.places, vectors)
+        spread = vectors.new_zeros(self.length + 2 * _GAP, vectors.shape[1]).index_copy(0, self.places + _GAP, vectors)
         # As an image one row high with its channels last, which is how the vectors already lie.
-        image = spread[None, None].permute(0, 3, 1, 2)
-        result = nn.functional.conv2d(
-            image, layer.weight[:, :, None], layer.bias, padding=(0, layer.kernel_size[0] // 2)
+        image, pieces = (
+            spread[_GAP - layer.kernel_size[0] // 2 :][None, None].permute(0, 3, 1, 2),
+            layer.weight[:, :, None].split(_TAPS, dim=3),
         )
-        return result[0, :, 0].T.index_select(0, self.places)
+        first, *others = (
+            nn.functional.conv2d(
+                image.narrow(3, i * _TAPS, self.length + piece.shape[3] - 1), piece, None if i else layer.bias
+            )
+            for i, piece in enumerate(pieces)
+        )
+        return sum(others, first)[0, :, 0].T.index_select(0, self.places)
 
 
 class Convolution(nn.Module):
@@ -85,8 +93,10 @@ class BothWays(nn.Module):
 
     def forward(self, vectors: Tensor, lengths: list[int]) -> list[Tensor]:
         notes = vectors.split(lengths)
-        ahead = self.forwards(nn.utils.rnn.pad_sequence(list(notes)))[0].unbind(1)
-        back = self.backwards(nn.utils.rnn.pad_sequence([note.flip(0) for note in notes]))[0].unbind(1)
+        # A CPU has no fused GRU, and its many small products are faster in fp32.
+        with torch.autocast("cpu", enabled=False) if isinstance(self.forwards, nn.GRU) else nullcontext():
+            ahead = self.forwards(nn.utils.rnn.pad_sequence(list(notes)))[0].unbind(1)
+            back = self.backwards(nn.utils.rnn.pad_sequence([note.flip(0) for note in notes]))[0].unbind(1)
         kept = [slice(length - 1 if self.final_only else 0, length) for length in lengths]
         return [
             torch.cat([a[places], b[places].flip(0)], dim=1) for a, b, places in zip(ahead, back, kept, strict=True)

@@ -69,7 +69,7 @@ def environments(placement: Placement, gpus: Sequence[str], cores: int) -> Itera
     """For each worker, the variables of each of its processes."""
     size, workers = placement.processes, worker_count(placement, len(gpus), cores)
     for worker in range(workers):
-        shared = {"OMP_NUM_THREADS": str(max(cores // (workers * size), 1))}
+        shared = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(cores // (workers * size), 1))}
         if gpus:
             shared["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[(worker * size + rank) % len(gpus)] for rank in range(size))
         if size > 1:

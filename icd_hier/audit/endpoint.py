@@ -38,7 +38,7 @@ def checked_url(endpoint: str, allow_remote: bool) -> httpx.URL:
     )
     require(
         allow_remote or is_local(url),
-        f"{url.host} is not this machine, and would get the notes' text. If that is allowed, pass --allow-remote.",
+        f"{url.host} is not this machine, and would get the notes' text. If that is allowed, pass --allow-remote; in a study, --set allow_remote=true.",
     )
     return url.copy_with(path=url.path.rstrip("/").removesuffix("/chat/completions") or "/v1")
 

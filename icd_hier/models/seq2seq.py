@@ -148,7 +148,8 @@ class Seq2SeqCoder:
         if self.network.cache:
             states = self.network.cache(notes)
         else:
-            together = 1 if self.network.writer.inputs.is_cpu else len(notes)
+            # Under dropout they are copies of one note, which may as well go together.
+            together = (4 if self.network.training else 1) if self.network.writer.inputs.is_cpu else len(notes)
             with reading(self.network.backbone.get_encoder(), self.settings.precision):
                 states = [state for some in batched(notes, together) for state in self.network.read(some)]
         return code_probabilities(self.network.writer, states, self.steps, copies)

@@ -8,12 +8,13 @@ __all__ = ['mean_over_seeds', 'Arm']
 # %% ../../nbs/reporting/84_arms.ipynb #cf1aa954
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from ..core.scores import Code
+from ..core.scores import Code, Scores
 from ..core.settings import Profile, filled
 from ..data.corpus import Corpus
 from ..data.labels import LabelSettings, LabelSpace
@@ -36,6 +37,11 @@ def _labelled(corpus: Corpus, settings: LabelSettings) -> tuple[LabelSpace, Corp
 @cache
 def _bootstrap(corpus: Corpus, split: str, resamples: int) -> Bootstrap:
     return Bootstrap(corpus.split(split)["patient_id"].tolist(), resamples)
+
+
+@lru_cache(maxsize=4)
+def _scores(file: Path) -> Scores:
+    return Scores.load(file)
 
 
 def mean_over_seeds(results: Sequence[Mapping[str, Estimate]]) -> dict[str, Estimate]:
@@ -92,7 +98,8 @@ class Arm:
             replace(d, threshold=thresholds[seed]) if thresholds else d for seed, d in enumerate(self.decisions)
         ]
         return [
-            (scores := run.scores(split)).lists(d.assigned(scores)) for run, d in zip(self.runs, decisions, strict=True)
+            (scores := _scores(run.folder / f"{split}.npz")).lists(d.assigned(scores))
+            for run, d in zip(self.runs, decisions, strict=True)
         ]
 
     def thresholds_matching(self, other: "Arm") -> list[float]:

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from itertools import filterfalse
 from typing import Literal
 
+import numpy as np
+
 # %% ../../nbs/data/29_text.ipynb #2d4501b1
 WORD = re.compile(r"[^\W_]+")
 _TO_WORDS = bytes(ord(chr(byte).lower()) if chr(byte).isalnum() else 32 for byte in range(128)) + bytes(range(128, 256))
@@ -25,8 +27,19 @@ def words(text: str, letters_only: bool = False) -> list[str]:
     return list(filterfalse(str.isnumeric, found)) if letters_only else found
 
 
+def _joined_words(ascii_text: str) -> str:
+    """`" ".join(words(text, True))`, without making an object of each word."""
+    codes = np.frombuffer(f" {ascii_text} ".encode().translate(_TO_WORDS), np.uint8)
+    spaces = np.flatnonzero(codes == ord(" "))
+    letters = np.cumsum(codes > ord("9"), dtype=np.int32)[spaces]
+    # Keep what runs from one space to the next, if the count of letters rose.
+    return codes[:-1][(letters[1:] > letters[:-1]).repeat(spaces[1:] - spaces[:-1])].tobytes()[1:].decode()
+
+
 def clean(text: str, letters_only: bool = False) -> str:
     """Lower-case text on one line; with `letters_only`, without punctuation and numbers."""
+    if letters_only and text.isascii():
+        return _joined_words(text)
     return " ".join(words(text, True) if letters_only else text.lower().split())
 
 # %% ../../nbs/data/29_text.ipynb #8a4eb243

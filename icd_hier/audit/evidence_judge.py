@@ -24,8 +24,9 @@ from ..core.progress import progress
 from ..core.scores import Code
 from ..data.corpus import Corpus
 from ..evidence.official import nearby
+from ..evidence.practice import is_explained
 from ..icd.catalogue import title
-from ..icd.rules import conflict
+from ..icd.rules import conflict, is_billable
 from ..models.trained import TrainedCoder
 
 # %% ../../nbs/audit/74_evidence_judge.ipynb #7551353a
@@ -65,7 +66,7 @@ def _better(note: Weighing, code: Code, chart: Sequence[Code]) -> tuple[Code, Co
         return None
     tree, mention = note.official.tree, note.candidates[best].mentions[0]
     billable = tree.fitting(best, nearby(mention, 4), billable=True)
-    if billable in chart or billable[:7] == code[:7] or not title(billable):  # we do not judge seventh characters
+    if billable in chart or billable[:7] == code[:7] or not is_billable(billable):  # we do not judge seventh characters
         return None
     # The charted code may say more than the match does, and the note may say that too, further off.
     return (
@@ -112,7 +113,7 @@ def _verdict(note: Weighing, code: Code, chart: Sequence[Code], weights: Sequenc
         )
     if chance < 0.5:
         return Verdict(code, False, chance, "The note does not name it.")
-    if note.chance(note.mention(code)) < 0.002 and note.words(code) < 0.5 or not quotes:
+    if (note.chance(note.mention(code)) < 0.002 and note.words(code) < 0.5) or not quotes:
         return Verdict(code, None, chance, "The note is near the subject, and has no passage that names it.")
     return Verdict(
         code,
@@ -156,9 +157,8 @@ class EvidenceJudge:
             for found in coder.findings(note.reading, note.found, note.rows)
             if not found.barred and found.probability >= self.threshold
         )
-        lacking = (
-            found for found in likely if found.code[:3] not in covered and found.code not in codes and found.spans
-        )
+        new = (found for found in likely if found.code[:3] not in covered and found.code not in codes and found.spans)
+        lacking = (found for found in new if is_billable(found.code) and not is_explained(found.code, codes))
         return verdicts + [
             Verdict(
                 found.code,

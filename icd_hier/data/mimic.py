@@ -85,7 +85,10 @@ def read_mimic(folder: Path) -> tuple[pd.DataFrame, Counter[str]]:
     procedures = _charts(procedures_file, "procedures", set_aside) if procedures_file else {}
     kept = []
     for block in _blocks(notes_file, ["note_id", "subject_id", "hadm_id", "note_seq", "text"]):
-        kept.append(block.loc[[admission in diagnoses for admission in block["hadm_id"].tolist()]])
+        # As Python strings, which every later table shares; Arrow would copy all the text each time.
+        kept.append(
+            block.loc[[admission in diagnoses for admission in block["hadm_id"].tolist()]].astype({"text": object})
+        )
         set_aside["notes of admissions without ICD-10 diagnoses"] += len(block) - len(kept[-1])
     coded = pd.concat(kept, ignore_index=True)
     last = (

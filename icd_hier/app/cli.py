@@ -70,7 +70,7 @@ def _corpus(options: dict[str, Any]) -> Any:
 
 
 def _print(facts: dict[str, Any], as_json: bool) -> None:
-    from icd_hier.app.outputs import facts_text
+    from icd_hier.app.facts import facts_text
 
     print(facts_text(facts, as_json))
 

@@ -4,13 +4,13 @@
 
 # %% auto #0
 __all__ = ['Coded', 'WRITERS', 'AUDIT_WRITERS', 'write_jsonl', 'write_csv', 'write_table', 'write_html', 'write_audit_jsonl',
-           'write_audit_csv', 'write_audit_table', 'facts_text']
+           'write_audit_csv', 'write_audit_table']
 
 # %% ../../nbs/app/94_outputs.ipynb #66c81901
 import csv
 import json
 import textwrap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, TextIO
 
 from ..icd.catalogue import title
@@ -112,31 +112,3 @@ def write_audit_table(audited: Coded, file: TextIO) -> None:
 
 
 AUDIT_WRITERS = {"table": write_audit_table, "jsonl": write_audit_jsonl, "csv": write_audit_csv, "html": write_html}
-
-# %% ../../nbs/app/94_outputs.ipynb #6c7c2300
-def _shown(value: object) -> str:
-    if isinstance(value, list):
-        return ", ".join(map(_shown, value[:8])) + (f" and {len(value) - 8} more" if len(value) > 8 else "") or "none"
-    if isinstance(value, bool) or value is None:
-        return {True: "yes", False: "no", None: "–"}[value]
-    return (
-        f"{value:,.4f}"
-        if isinstance(value, float)
-        else f"{value:,}"
-        if isinstance(value, int)
-        else for_terminal(str(value))
-    )
-
-
-def facts_text(facts: Mapping[str, Any], as_json: bool = False) -> str:
-    """`facts` as the command line prints them. Those under `intervals` go beside their values."""
-    if as_json:
-        return json.dumps(facts, indent=1)
-    lines, width = [], max(map(len, facts))
-    for name, value in facts.items():
-        if not isinstance(value, dict):
-            interval = facts.get("intervals", {}).get(name)
-            lines.append(f"{name:<{width}}  {_shown(value)}" + (f"  ({_shown(interval)})" if interval else ""))
-        elif value and name != "intervals":
-            lines += [name, *(f"  {_shown(count):>9}  {what}" for what, count in value.items())]
-    return "\n".join(lines)

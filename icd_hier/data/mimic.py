@@ -9,6 +9,7 @@ __all__ = ['read_mimic']
 import os
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import pandas as pd
@@ -18,6 +19,7 @@ import pyarrow.csv
 from ..core.errors import UserError, require
 from ..core.progress import progress
 from ..core.scores import Code
+from .tables import as_text, read_rows
 from ..icd.codes import dotted
 
 # %% ../../nbs/data/25_mimic.ipynb #109c3543
@@ -34,13 +36,34 @@ def _find(folder: Path, part: str, table: str) -> Path | None:
     )
     return next(iter(found.values()), None)
 
-# %% ../../nbs/data/25_mimic.ipynb #83f171a9
+# %% ../../nbs/data/25_mimic.ipynb #6a7a95ca
+def _is_as_delivered(path: Path, columns: list[str]) -> bool:
+    with pa.input_stream(path) as file:
+        header = (file.read(1000).splitlines() or [b""])[0].replace(b'"', b"")
+    return {column.encode() for column in columns} <= set(header.split(b","))
+
+
+def _resaved_blocks(path: Path, columns: list[str]) -> Iterator[pd.DataFrame]:
+    rows = (
+        [row[column] if column == "text" else as_text(row[column]) for column in columns]
+        for _, row in read_rows(path, [[column] for column in columns])
+    )
+    yield pd.DataFrame(columns=columns, dtype=str)
+    while block := list(islice(rows, 1000)):
+        yield pd.DataFrame(block, columns=columns)
+
+
 def _blocks(path: Path, columns: list[str]) -> Iterator[pd.DataFrame]:
     try:
+        if not _is_as_delivered(path, columns):
+            yield from _resaved_blocks(path, columns)
+            return
         reader = pyarrow.csv.open_csv(
             path,
             read_options=pyarrow.csv.ReadOptions(block_size=1 << 23),
-            parse_options=pyarrow.csv.ParseOptions(newlines_in_values=True),
+            parse_options=pyarrow.csv.ParseOptions(
+                newlines_in_values=True, invalid_row_handler=lambda row: "error" if row.text.strip() else "skip"
+            ),
             convert_options=pyarrow.csv.ConvertOptions(
                 include_columns=columns, column_types=dict.fromkeys(columns, pa.string())
             ),
@@ -49,15 +72,18 @@ def _blocks(path: Path, columns: list[str]) -> Iterator[pd.DataFrame]:
         yield from (block.to_pandas() for block in progress(reader, f"Reading {path.name}"))
     except (pa.ArrowException, OSError):
         # Arrow's own message quotes the row.
-        raise UserError(
-            f"{path} is cut short, or lacks one of the columns {', '.join(columns)}. Download it again."
-        ) from None
+        raise UserError(f"{path} is cut short or damaged. Download it again.") from None
 
 # %% ../../nbs/data/25_mimic.ipynb #1ce93166
 def _charts(path: Path, kind: str, set_aside: Counter[str]) -> dict[str, list[Code]]:
     """Each admission's ICD-10 codes, in charted order."""
     rows = pd.concat(_blocks(path, ["hadm_id", "seq_num", "icd_code", "icd_version"]))
-    icd_10 = rows[rows["icd_version"] == "10"].sort_values("seq_num", key=pd.to_numeric, kind="stable")
+    rows = rows[(rows["icd_code"] != "") | (rows["hadm_id"] != "")]
+    version = rows["icd_version"].str.strip().str.removesuffix(".0")
+    require(
+        version.isin(["9", "10"]).all(), f"{path} has a row whose icd_version is neither 9 nor 10. Download it again."
+    )
+    icd_10 = rows[version == "10"].sort_values("seq_num", key=pd.to_numeric, kind="stable")
     distinct = icd_10.assign(icd_code=icd_10["icd_code"].str.strip().str.upper()).drop_duplicates(
         ["hadm_id", "icd_code"]
     )

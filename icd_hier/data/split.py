@@ -99,7 +99,7 @@ def split_by_date(notes: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, int]]:
     require(
         "split" not in notes, "This corpus has a split of its own, which is never replaced. Leave out --split-by-date."
     )
-    written = notes["date"].where(notes["date"].str.match(r"\d{4}-\d\d"))
+    written = notes["date"].where(notes["date"].str.match(r"\d{4}[-/.]\d\d"))
     dates = pd.to_datetime(written, format="ISO8601", errors="coerce", utc=True)
     bad = notes.index[dates.isna()]
     require(

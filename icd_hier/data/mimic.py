@@ -53,7 +53,7 @@ def _resaved_blocks(path: Path, columns: list[str]) -> Iterator[pd.DataFrame]:
         yield pd.DataFrame(block, columns=columns)
 
 
-def _blocks(path: Path, columns: list[str]) -> Iterator[pd.DataFrame]:
+def _raw_blocks(path: Path, columns: list[str]) -> Iterator[pd.DataFrame]:
     try:
         if not _is_as_delivered(path, columns):
             yield from _resaved_blocks(path, columns)
@@ -74,16 +74,25 @@ def _blocks(path: Path, columns: list[str]) -> Iterator[pd.DataFrame]:
         # Arrow's own message quotes the row.
         raise UserError(f"{path} is cut short or damaged. Download it again.") from None
 
+
+def _blocks(path: Path, columns: list[str]) -> Iterator[pd.DataFrame]:
+    # pandas writes whole numbers with a point, once a column has had a gap.
+    numbers = [column for column in columns if column in ("subject_id", "hadm_id", "icd_version")]
+    return (
+        block.assign(**{name: block[name].str.strip().str.removesuffix(".0") for name in numbers})
+        for block in _raw_blocks(path, columns)
+    )
+
 # %% ../../nbs/data/25_mimic.ipynb #1ce93166
 def _charts(path: Path, kind: str, set_aside: Counter[str]) -> dict[str, list[Code]]:
     """Each admission's ICD-10 codes, in charted order."""
     rows = pd.concat(_blocks(path, ["hadm_id", "seq_num", "icd_code", "icd_version"]))
     rows = rows[(rows["icd_code"] != "") | (rows["hadm_id"] != "")]
-    version = rows["icd_version"].str.strip().str.removesuffix(".0")
     require(
-        version.isin(["9", "10"]).all(), f"{path} has a row whose icd_version is neither 9 nor 10. Download it again."
+        rows["icd_version"].isin(["9", "10"]).all(),
+        f"{path} has a row whose icd_version is neither 9 nor 10. Download it again.",
     )
-    icd_10 = rows[version == "10"].sort_values("seq_num", key=pd.to_numeric, kind="stable")
+    icd_10 = rows[rows["icd_version"] == "10"].sort_values("seq_num", key=pd.to_numeric, kind="stable")
     distinct = icd_10.assign(icd_code=icd_10["icd_code"].str.strip().str.upper()).drop_duplicates(
         ["hadm_id", "icd_code"]
     )

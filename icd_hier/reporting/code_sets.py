@@ -16,7 +16,7 @@ import pandas as pd
 
 from ..core.scores import Code, Scores
 from ..evaluation.bootstrap import Estimate, over_seeds
-from ..evaluation.metrics import f1_scores
+from ..evaluation.metrics import centred, f1_scores
 from ..evaluation.ranking import assigned_matrix, at_k, auroc, gold_matrix
 from ..evaluation.thresholds import best_weighted_threshold
 from ..evaluation.uncertainty import error_auroc
@@ -60,7 +60,10 @@ class OnCodes:
         )
         return mean_over_seeds(
             [
-                {name: Estimate(draws) for name, draws in f1_scores(self._truth, guess, self.arm.bootstrap()).items()}
+                {
+                    name: Estimate(draws if name == "micro_f1" else centred(draws))
+                    for name, draws in f1_scores(self._truth, guess, self.arm.bootstrap()).items()
+                }
                 for guess in guesses
             ]
         )

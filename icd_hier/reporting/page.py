@@ -75,7 +75,7 @@ Values marked as published are the authors', on MIMIC-IV. {{ corpus.credit }}</p
 {% endfor %}</table></div>
 {% endfor %}
 {% if exhibits | selectattr("claims") | first %}<p class="caption"><small>A claim has held if its interval lies above 0, and has not held if it lies below.
-A verdict is about this corpus and profile alone, with no correction for the number of claims.</small></p>{% endif %}
+A verdict is about this corpus and profile alone, with no correction for the number of claims. Only with several seeds does an interval cover the luck of training.</small></p>{% endif %}
 <h2>Exhibits</h2>
 <nav>{% for study, group in exhibits | groupby("study") %}<div><b>{{ heading(study) }}</b>
 {% for e in group %}<a href="#{{ e.name }}">{{ e.title }}</a>{% endfor %}</div>{% endfor %}</nav>

@@ -113,9 +113,7 @@ class Endpoint:
             return self._model
         try:
             names = [str(entry["id"]) for entry in self._request("models").json()["data"]]
-        except (ValueError, LookupError, TypeError, TryLaterError, UserError) as error:
-            if "Nothing answers" in str(error) or "API_KEY" in str(error):
-                raise
+        except (ValueError, LookupError, TypeError, TryLaterError):
             raise UserError(
                 "The endpoint does not list its models. Check the URL, or name the model with --llm."
             ) from None

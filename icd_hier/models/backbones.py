@@ -99,9 +99,10 @@ def _config(name: str) -> Any:
     return _fetched(transformers.AutoConfig, name)
 
 
-def _model(kind: Any, name: str, config: Any, only_safetensors: bool = True) -> Any:
+def _model(classes: Any, name: str, config: Any, only_safetensors: bool = True) -> Any:
+    kind = classes[type(config)]  # not an Auto class, which asks the network for adapters even when told not to
     if name in _TINY:
-        model = kind.from_config(config)
+        model = kind(config)
     else:
         model, report = _fetched(
             kind,
@@ -124,7 +125,7 @@ def load_encoder(name: str, dropout: float, only_safetensors: bool = False) -> A
     for rate in ["hidden_dropout_prob", "attention_probs_dropout_prob", "dropout", "attention_dropout"]:
         if hasattr(config, rate):
             setattr(config, rate, dropout)
-    return _model(transformers.AutoModel, name, config, only_safetensors)
+    return _model(transformers.MODEL_MAPPING, name, config, only_safetensors)
 
 
 def load_backbone(name: str, dropout: float) -> Any:
@@ -132,7 +133,7 @@ def load_backbone(name: str, dropout: float) -> Any:
     config = _config(name)
     require(config.model_type in ("t5", "bart"), f"{name} is a {config.model_type} model. Give a T5 or BART backbone.")
     setattr(config, "dropout_rate" if config.model_type == "t5" else "dropout", dropout)
-    return _model(transformers.AutoModelForSeq2SeqLM, name, config)
+    return _model(transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, name, config)
 
 # %% ../../nbs/models/51_backbones.ipynb #bdf8afcc
 def keep_last_decoder_layers(model: Any, count: int) -> None:

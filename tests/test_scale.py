@@ -1,6 +1,7 @@
 """Several processes on one run, and several runs at once."""
 
 import json
+import subprocess
 import sys
 
 import numpy as np
@@ -44,11 +45,37 @@ def test_two_processes_give_the_weights_and_scores_of_one(alone, scheduler, tmp_
         np.testing.assert_allclose(ours.dense(expected.codes), expected.dense(expected.codes), atol=1e-4)
 
 
+LAUNCHER = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
+LAUNCHER += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
+COUNT_THREADS = """
+import atexit, os, pathlib
+
+def count():
+    threads = sum("gloo" in name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm"))
+    os.write(1, b"some " if threads else b"none ")
+
+atexit.register(count)  # the first to be registered runs last
+from icd_hier.app.cli import main
+from icd_hier.training.team import team
+team.join()
+count()
+main()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_a_team_ends_its_threads_before_python_shuts_down(tmp_path):
+    """One that is left aborts its process now and then, after all the work is done."""
+    command = [*LAUNCHER, sys.executable, "-c", COUNT_THREADS, "train", "t5", "--corpus=synthetic", "--profile=test", "--out=model"]
+    environment = Shell(tmp_path).environment | {"ACCELERATE_USE_CPU": "true"}
+    output = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()
+    assert (output.count("some"), output.count("none")) == (2, 2) and (tmp_path / "model").is_dir()
+
+
 def test_coding_under_a_launcher_prints_each_note_once(icd_hier):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = ["code", ROOT / "examples/notes.csv", ROOT / "examples/note.txt", "--format", "jsonl"]
-    shared = Shell(icd_hier.folder, launcher)(*command, ACCELERATE_USE_CPU="true").stdout
+    shared = Shell(icd_hier.folder, LAUNCHER)(*command, ACCELERATE_USE_CPU="true").stdout
     assert len(shared.splitlines()) == 17 and shared == icd_hier(*command).stdout
 
 

@@ -28,6 +28,7 @@ from ..data.corpus import Corpus
 from .execution import Sampling, is_done
 from .run import Run
 from .worker import MISTAKE, Job, stored
+from ..training.team import cpu_is_forced
 
 # %% ../../nbs/runs/75_placement.ipynb #21e72d8f
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Placement:
 def _gpus() -> list[str]:
     import torch
 
-    count = 0 if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true") else torch.cuda.device_count()
+    count = 0 if cpu_is_forced() else torch.cuda.device_count()
     return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
 
 

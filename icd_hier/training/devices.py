@@ -16,6 +16,8 @@ from typing import Literal
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .team import cpu_is_forced
+
 # %% ../../nbs/training/40_devices.ipynb #a0972663
 @cache
 def keep_freed_memory() -> None:
@@ -29,10 +31,9 @@ def keep_freed_memory() -> None:
 def best_device() -> torch.device:
     """This process's GPU if it has one, or else the CPU. `ACCELERATE_USE_CPU=true` forces the CPU."""
     from accelerate import PartialState  # slow to import, and only work on a device needs it
-    from accelerate.utils import parse_flag_from_env
 
     keep_freed_memory()
-    device: torch.device = PartialState(cpu=parse_flag_from_env("ACCELERATE_USE_CPU")).device
+    device: torch.device = PartialState(cpu=cpu_is_forced()).device
     return device
 
 # %% ../../nbs/training/40_devices.ipynb #1729490f

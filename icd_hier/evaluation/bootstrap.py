@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Estimate', 'Bootstrap', 'over_seeds']
 
-# %% ../../nbs/evaluation/30_bootstrap.ipynb #27249652
-from collections.abc import Sequence
+# %% ../../nbs/evaluation/30_bootstrap.ipynb #9fda336f
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -63,12 +63,15 @@ class Bootstrap:
     def __init__(self, patients: Sequence[str], resamples: int = 2000) -> None:
         self.patient_of_note, names = pd.factorize(np.asarray(patients), sort=True)
         rng, size = np.random.default_rng(0), len(names)
-        self.copies = np.ones((resamples + 1, size), dtype=np.float32)
+        self.copies = np.ones((resamples + 1, size), dtype=np.uint8)  # the chance of 256 copies is below 1e-500
         for row in self.copies[1:]:
             row[:] = np.bincount(rng.integers(size, size=size), minlength=size)
 
-    def sums(self, counts: Any) -> Array:
-        """The column sums of `counts` (one row a note, dense or sparse), for the data and then each resample."""
+    def sums(self, counts: Any, then: Callable[[Array], Array] = np.asarray) -> Array:
+        """The column sums of `counts` (one row a note, dense or sparse), for the data and then each resample.
+
+        `then` may boil each row down, a few rows at a time, so that the whole table is never held.
+        """
         import joblib
         from scipy.sparse import csr_array, issparse
 
@@ -77,16 +80,18 @@ class Bootstrap:
         by_patient = owners @ counts
         blocks = np.array_split(self.copies, len(self.copies) // 64 + 1)
         if not issparse(by_patient):
-            return np.concatenate([block @ by_patient for block in blocks])
+            return np.concatenate([then(block @ by_patient) for block in blocks])
         by_column = by_patient.T.tocsr()
         with ThreadPoolExecutor(
             joblib.cpu_count()
         ) as threads:  # a block stays in the cache, and scipy lets go of the GIL
-            return np.concatenate(list(threads.map(lambda block: (by_column @ block.T).T, blocks)))
+            return np.concatenate(
+                list(threads.map(lambda block: then((by_column @ np.ascontiguousarray(block.T)).T), blocks))
+            )
 
     def weights(self, notes: Array) -> Array:
         """How many times each of `notes` counts, for the data and then each resample."""
-        return self.copies[:, self.patient_of_note[notes]]
+        return self.copies[:, self.patient_of_note[notes]].astype(np.float32)
 
 # %% ../../nbs/evaluation/30_bootstrap.ipynb #aca04e3a
 def over_seeds(estimates: Sequence[Estimate]) -> Estimate:

@@ -11,6 +11,7 @@ from itertools import compress, count
 from typing import Any
 
 import numpy as np
+from scipy.sparse import hstack
 
 from ..core.scores import Array, Code, CodeLists
 from .bootstrap import Bootstrap, Estimate
@@ -22,18 +23,22 @@ def _ratio(numerator: Array, denominator: Array) -> Array:
     return np.divide(numerator, denominator, out=np.zeros(np.shape(numerator)), where=denominator > 0)
 
 
+def _averages(sums: Array) -> Array:
+    right, missed, extra = np.split(sums, 3, axis=1)
+    due = missed + right
+    sizes = due + right + extra
+    f1 = 2 * right / np.maximum(sizes, 1, dtype=float)
+    micro = _ratio(2 * right.sum(1, dtype=float), sizes.sum(1, dtype=float))
+    macro = _ratio(f1.sum(1), np.count_nonzero(due, axis=1))
+    weighted = _ratio(np.einsum("rc,rc->r", f1, due), due.sum(1, dtype=float))
+    return np.stack([micro, macro, weighted], axis=1)
+
+
 def f1_scores(truth: Any, guess: Any, bootstrap: Bootstrap) -> dict[str, Array]:
     """The three averages on the data and each resample, from sparse tables of notes by codes."""
     both = truth * guess
-    right, missed, extra = (bootstrap.sums(matrix.astype(np.float32)) for matrix in (both, truth - both, guess - both))
-    due = np.add(missed, right, out=missed)
-    sizes = due + right + extra
-    f1 = 2 * right / np.maximum(sizes, 1, dtype=float)
-    return {
-        "micro_f1": _ratio(2 * right.sum(1, dtype=float), sizes.sum(1, dtype=float)),
-        "macro_f1": _ratio(f1.sum(1), np.count_nonzero(due, axis=1)),
-        "weighted_f1": _ratio(np.einsum("rc,rc->r", f1, due), due.sum(1, dtype=float)),
-    }
+    counts = hstack([both, truth - both, guess - both], format="csr", dtype=np.float32)
+    return dict(zip(["micro_f1", "macro_f1", "weighted_f1"], bootstrap.sums(counts, _averages).T, strict=True))
 
 # %% ../../nbs/evaluation/32_metrics.ipynb #66d86f7f
 def centred(draws: Array) -> Array:

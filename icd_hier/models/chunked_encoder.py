@@ -131,9 +131,7 @@ class ChunkedEncoder(nn.Module):
             range(len(chunks)), key=lambda i: len(chunks[i])
         )  # chunks of one length go through attention together
         states = dict(zip(order, encode(self.model, [chunks[i] for i in order]), strict=True))
-        # Rounded as the cache rounds them, so that a saved model scores as it did in its run.
-        rounds = self.is_frozen and torch.is_autocast_enabled(self.model.device.type)
-        restored = (states[i].bfloat16() if rounds else states[i] for i in range(len(chunks)))
+        restored = (states[i] for i in range(len(chunks)))
         return [list(islice(restored, len(group))) for group in groups]
 
     def _pooled(self, note: Note, states: Sequence[Tensor]) -> Tensor:

@@ -14,8 +14,10 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from ..core.progress import batched
 from .encoding import padded
-from .fast_attention import is_sped_up
+from .fast_attention import Memory, is_sped_up
+from ..training.devices import Precision, reading, working_dtype
 
 # %% ../../nbs/models/54_code_decoder.ipynb #84ad2023
 IGNORED = -100
@@ -34,10 +36,11 @@ class CodeDecoder(nn.Module):
             "cache" if "cache" in inspect.signature(decoder.forward).parameters else "past_key_values"
         )
 
-    def hidden(self, rows: Tensor, states: Tensor, mask: Tensor | None, cache: Any = None) -> Tensor:
-        """The decoder's vector after each of `rows`, given the encoder's `states`; one note's may serve all rows."""
+    def hidden(self, rows: Tensor, memory: Memory, cache: Any = None) -> Tensor:
+        """The decoder's vector after each of `rows`, given the encoder's; one note's may serve all rows."""
+        states, mask = memory[0]
         if is_sped_up(self.decoder):  # the stock layers get one vector to project, which is never used
-            note = {"encoder_hidden_states": states[:, :1].expand(len(rows), -1, -1), "memory": (states, mask)}
+            note = {"encoder_hidden_states": states[:1, :1].expand(len(rows), -1, -1), "memory": memory}
         else:
             note = {"encoder_hidden_states": states.expand(len(rows), -1, -1), "encoder_attention_mask": mask}
         return self.decoder(
@@ -47,10 +50,6 @@ class CodeDecoder(nn.Module):
             **{self._cache_argument: cache},
         ).last_hidden_state
 
-    def logits(self, rows: Tensor, states: Tensor, mask: Tensor | None, cache: Any = None) -> Tensor:
-        """What may follow each of `rows`."""
-        return nn.functional.linear(self.hidden(rows, states, mask, cache), self.outputs).float()
-
     def forward(self, states: Sequence[Tensor], codes: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
         """Logits and targets for writing each note's `codes` and then stopping. A code once written is barred."""
         rows = [torch.tensor([*written, self.stop]) for written in codes]
@@ -58,7 +57,7 @@ class CodeDecoder(nn.Module):
         previous = targets.roll(1, dims=1)
         previous[:, 0] = self.stop
         previous = previous.masked_fill(previous == IGNORED, self.stop)
-        logits = self.logits(previous, *padded(states))
+        logits = nn.functional.linear(self.hidden(previous, [padded(states)]), self.outputs).float()
         barred = torch.zeros_like(logits).scatter_(2, previous[..., None], 1).cumsum(1) > 0
         barred[..., self.stop] = False
         return logits.masked_fill(barred, -torch.inf), targets
@@ -81,7 +80,7 @@ def initialise(decoder: CodeDecoder, backbone: Any, titles: Sequence[Sequence[in
         decoder.outputs[:-1] - decoder.outputs[:-1].mean(0) * (decoder.stop > 1)
     )
     decoder.outputs[decoder.stop] = 0
-    hidden = decoder.hidden(torch.tensor([[decoder.stop]], device=sample.device), sample[None].float(), None)[0, 0]
+    hidden = decoder.hidden(torch.tensor([[decoder.stop]], device=sample.device), [(sample[None].float(), None)])[0, 0]
     decoder.outputs.mul_(1.5 / (decoder.outputs @ hidden).std())
     # Every list ends, so "stop" starts far likelier than any code: at about one step in eight.
     decoder.outputs[decoder.stop] = ((decoder.outputs @ hidden).logsumexp(0) - 2) * hidden / hidden.square().sum()
@@ -90,22 +89,41 @@ def initialise(decoder: CodeDecoder, backbone: Any, titles: Sequence[Sequence[in
 _ENDED = 0.01  # a list is over once it is this unlikely to go on
 
 
-@torch.no_grad()
-def code_probabilities(decoder: CodeDecoder, states: Sequence[Tensor], steps: int, copies: int = 1) -> Tensor:
-    """Each note's probability for each code, from lists of at most `steps` codes. One note may be decoded in `copies`."""
-    batch, mask = padded(states)
-    batch, notes, stop = batch.float(), len(states) * copies, decoder.stop
+def _written(decoder: CodeDecoder, memory: Memory, lists: int, steps: int) -> Tensor:
+    """The probabilities from each of so many lists. Any further notes of `memory` only fill the batch."""
+    outputs, stop = decoder.outputs, decoder.stop
     cache = transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())
-    last = torch.full((notes, 1), stop, device=batch.device)
-    best, barred, going = batch.new_zeros(notes, stop), batch.new_zeros(notes, stop + 1), batch.new_ones(notes, 1)
+    last = torch.full((max(lists, len(memory)), 1), stop, device=outputs.device)
+    best, barred, going = outputs.new_zeros(lists, stop), outputs.new_zeros(lists, stop + 1), outputs.new_ones(lists, 1)
     for _ in range(min(steps, stop)):
-        logits = decoder.logits(last, batch, mask, cache)[:, 0] + barred
+        hidden = decoder.hidden(last, memory, cache)[:lists, 0]
+        with torch.autocast(outputs.device.type, enabled=False):  # bf16 would tie many codes
+            logits = hidden.float() @ outputs.T + barred
         chances = logits.softmax(-1)
         best = torch.maximum(best, going * chances[:, :stop])
         going = going * (1 - chances[:, stop:])
         going = going * (going >= _ENDED)
         if not going.any():
             break
-        last = logits[:, :stop].argmax(-1, keepdim=True)
-        barred.scatter_(1, last, -torch.inf)
+        last[:lists] = logits[:, :stop].argmax(-1, keepdim=True)
+        barred.scatter_(1, last[:lists], -torch.inf)
     return best
+
+# %% ../../nbs/models/54_code_decoder.ipynb #b97373f4
+_ROWS = 16
+
+
+def code_probabilities(
+    decoder: CodeDecoder, states: Sequence[Tensor], steps: int, precision: Precision, copies: int = 1
+) -> Tensor:
+    """Each note's probability for each code, from lists of at most `steps` codes. One note may be decoded in `copies`."""
+    is_ours = is_sped_up(decoder.decoder)
+    with reading(decoder, precision if is_ours else "fp32"):
+        states = [state.to(working_dtype(state.device)) for state in states]
+        if decoder.training or not (is_ours and states[0].is_cpu):  # under dropout, the rows are all one note's
+            return _written(decoder, [padded(states)], len(states) * copies, steps)
+        parts = []
+        for some in batched(states, _ROWS):
+            filled = [*some, *[some[0][:1]] * (_ROWS - len(some))]
+            parts.append(_written(decoder, [(state[None], None) for state in filled], len(some), steps))
+        return torch.cat(parts)

@@ -21,7 +21,7 @@ from ..core.files import digest, writing
 from ..core.progress import batched, progress
 from .fast_attention import is_sped_up
 from .tokens import Tokens
-from ..training.devices import Precision, reading, uses_bf16
+from ..training.devices import Precision, reading, uses_bf16, working_dtype
 
 # %% ../../nbs/models/53_encoding.ipynb #3a98fd03
 def padded(sequences: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
@@ -59,6 +59,8 @@ def encode(encoder: Any, sequences: Sequence[Tokens]) -> list[Tensor]:
     # A GPU takes BERT's short chunks faster in one padded batch.
     packs = is_sped_up(encoder) and (device.type == "cpu" or encoder.config.model_type == "t5")
     joined = (_encode_packed if packs else _encode_padded)(encoder, pieces, device)
+    if not joined.requires_grad:  # as the cache holds them, so that a saved model scores as it did in its run
+        joined = joined.to(working_dtype(device))
     return list(joined.split([len(sequence) for sequence in sequences]))
 
 # %% ../../nbs/models/53_encoding.ipynb #fb89f737
@@ -67,8 +69,7 @@ class EncoderCache:
 
     def __init__(self, encoder: Any, precision: Precision, folder: Path) -> None:
         self.encoder, self.precision, self.device = encoder, precision, next(encoder.parameters()).device
-        self.dtype = torch.bfloat16 if uses_bf16(precision, self.device) else torch.float32
-        hasher = hashlib.sha256(f"{self.dtype} {self.device.type}".encode())
+        hasher = hashlib.sha256(f"{uses_bf16(precision, self.device)} {self.device.type}".encode())
         for name, tensor in encoder.named_parameters():
             hasher.update(name.encode() + tensor.detach().cpu().numpy().tobytes())
         self.folder, self.phrases = folder / hasher.hexdigest()[:20], dict[Tokens, Tensor]()
@@ -82,9 +83,7 @@ class EncoderCache:
                 for path in progress(SystemRandom().sample(list(missing), len(missing)), "Encoding"):
                     if not path.exists():
                         with writing(path) as draft:
-                            draft.write_bytes(
-                                save({"states": torch.cat(encode(self.encoder, missing[path])).to(self.dtype)})
-                            )
+                            draft.write_bytes(save({"states": torch.cat(encode(self.encoder, missing[path]))}))
         states = (load_file(path)["states"].to(self.device, copy=True) for path in paths)
         return [joined.split(list(map(len, batch))) for joined, batch in zip(states, batches, strict=True)]
 

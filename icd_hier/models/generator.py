@@ -49,12 +49,9 @@ class Generator(nn.Module):
 
     def read(self, sequences: Sequence[Tokens]) -> list[Tensor]:
         """The encoder's vectors for each sequence."""
-        if self.cache or not sequences:
-            return self.cache(sequences) if self.cache else []
-        states = encode(self.backbone.get_encoder(), sequences)
-        # Rounded as the cache rounds them, so that a saved model scores as it did in its run.
-        rounded = self.freeze_encoder and torch.is_autocast_enabled(states[0].device.type)
-        return [state.bfloat16() for state in states] if rounded else states
+        if self.cache:
+            return self.cache(sequences)
+        return encode(self.backbone.get_encoder(), sequences) if sequences else []
 
     def forward(self, exercises: Sequence[Exercise]) -> dict[str, Tensor]:
         encoded: dict[Tokens, Tensor] = {}

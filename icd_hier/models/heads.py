@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..training.attention import blocked_attention
+from ..training.devices import working_dtype
 
 # %% ../../nbs/models/63_heads.ipynb #6653128b
 class LinearHead(nn.Module):
@@ -47,7 +48,7 @@ class LabelAttention(nn.Module):
         self.bias = nn.Parameter(torch.zeros(1 if is_cross else codes))
 
     def forward(self, states: Sequence[Tensor]) -> Tensor:
-        dtype = torch.bfloat16 if torch.is_autocast_enabled(states[0].device.type) else torch.float32
+        dtype = working_dtype(states[0].device)
         queries, outputs, logits = self.queries.to(dtype), self.outputs.to(dtype), []
         for note in states:
             keys, values = self.keys(note), self.values(note)

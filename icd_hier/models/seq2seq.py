@@ -152,7 +152,7 @@ class Seq2SeqCoder:
             together = (4 if self.network.training else 1) if self.network.writer.inputs.is_cpu else len(notes)
             with reading(self.network.backbone.get_encoder(), self.settings.precision):
                 states = [state for some in batched(notes, together) for state in self.network.read(some)]
-        return code_probabilities(self.network.writer, states, self.steps, copies)
+        return code_probabilities(self.network.writer, states, self.steps, self.settings.precision, copies)
 
     def _batch_size(self, notes: Sequence[Tokens]) -> int:
         return max(min(_TOKENS_AT_ONCE // max(map(len, notes), default=1), 64), 1)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .devices import working_dtype
 from .masks import draw_seed, keep_mask
 
 # %% ../../nbs/training/45_attention.ipynb #c2f18a57
@@ -81,7 +82,7 @@ def blocked_attention(
 
     `bias` has a column for each distance from a query to a key, from 1 - length to length - 1.
     """
-    dtype = torch.bfloat16 if torch.is_autocast_enabled("cpu") else values.dtype
+    dtype = working_dtype(values.device)
     if bias is not None:
         queries, bias = queries.flip(1), bias.to(dtype).contiguous()
     tensors = (tensor.to(dtype).contiguous() for tensor in (queries, keys, values))

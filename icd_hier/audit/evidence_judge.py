@@ -23,10 +23,13 @@ from ..core.files import digest, project_file
 from ..core.progress import progress
 from ..core.scores import Code
 from ..data.corpus import Corpus
+from ..evidence.candidates import Candidate
+from ..evidence.lexicon import Match
 from ..evidence.official import nearby
 from ..evidence.practice import is_explained
+from ..evidence.specific import is_whole_name
 from ..icd.catalogue import title
-from ..icd.rules import conflict, is_billable
+from ..icd.rules import is_billable
 from ..models.trained import TrainedCoder
 
 # %% ../../nbs/audit/74_evidence_judge.ipynb #7551353a
@@ -54,6 +57,17 @@ def fit_weights(model: TrainedCoder, corpus: Corpus) -> dict[str, float]:
 _LIKELY, _TIMES = 0.3, 10
 
 
+def _fits_as_well(note: Weighing, own: Candidate, rival: Match, billable: Code) -> bool:
+    """Whether the charted code says more and the note does too, or the rival's very words are its name as well."""
+    stems = note.official.tree.title_stems
+    if note.words(own.code) == 1 and set(stems(billable)) < set(stems(own.code)):
+        return True
+    return any(
+        m.concept != rival.concept and set(rival.places) <= set(m.places) and is_whole_name(m, note.reading)
+        for m in own.mentions
+    )
+
+
 def _better(note: Weighing, code: Code, chart: Sequence[Code]) -> tuple[Code, Code] | None:
     """The candidate that fits better than `code`, and its billable form."""
     others = [
@@ -68,14 +82,8 @@ def _better(note: Weighing, code: Code, chart: Sequence[Code]) -> tuple[Code, Co
     billable = tree.fitting(best, nearby(mention, 4), billable=True)
     if billable in chart or billable[:7] == code[:7] or not is_billable(billable):  # we do not judge seventh characters
         return None
-    # The charted code may say more than the match does, and the note may say that too, further off.
-    return (
-        None
-        if note.words(code) == 1
-        and set(tree.title_stems(billable)) <= set(tree.title_stems(code))
-        and code in note.chances
-        else (best, billable)
-    )
+    own = note.candidates.get(code)
+    return None if own and _fits_as_well(note, own, mention, billable) else (best, billable)
 
 # %% ../../nbs/audit/74_evidence_judge.ipynb #a53e71d4
 _DENIALS = {"denied": "denies it", "family": "says it of a relative", "unreal": "only considers it"}
@@ -96,7 +104,7 @@ def _verdict(note: Weighing, code: Code, chart: Sequence[Code], weights: Sequenc
             note.quotes(better[0]),
             better[1],
         )
-    chance, quotes, rival = support(code), note.quotes(code), note.rival(code)
+    chance = support(code)
     if denial := note.denial(code):
         return Verdict(
             code,
@@ -104,7 +112,7 @@ def _verdict(note: Weighing, code: Code, chart: Sequence[Code], weights: Sequenc
             round(chance * 0.49, 4),
             f"The note {_DENIALS.get(denial.passage.context, 'has it in another sense')}.",
         )
-    if rival and (conflict(code, rival.code) or note.words(code) < 0.6):
+    if rival := note.rival(code):
         return Verdict(
             code,
             False,
@@ -113,17 +121,9 @@ def _verdict(note: Weighing, code: Code, chart: Sequence[Code], weights: Sequenc
         )
     if chance < 0.5:
         return Verdict(code, False, chance, "The note does not name it.")
-    if (note.chance(note.mention(code)) < 0.002 and note.words(code) < 0.5) or not quotes:
-        return Verdict(code, None, chance, "The note is near the subject, and has no passage that names it.")
-    return Verdict(
-        code,
-        True,
-        chance,
-        "The note names it."
-        if note.words(code) > 0.7 or note.chances.get(code, 0) > 0.1
-        else "The note names part of it.",
-        quotes,
-    )
+    if quotes := note.quotes(code):
+        return Verdict(code, True, chance, "The note names it.", quotes)
+    return Verdict(code, None, chance, "The note is near the subject, and has no passage that names it.")
 
 
 class EvidenceJudge:

@@ -11,10 +11,11 @@ from functools import cached_property, lru_cache
 from math import log
 
 from ..core.scores import Code, Span
-from ..evidence.candidates import Candidate
-from ..evidence.lexicon import UNKNOWN_WEIGHT, Match
+from ..evidence.candidates import Candidate, counts_as_evidence
+from ..evidence.lexicon import ASSOCIATED, UNKNOWN_WEIGHT, Match
 from ..evidence.official import said
 from ..icd.catalogue import catalogue, nearest_listed
+from ..icd.rules import conflict
 from ..models.evidence import EvidenceCoder
 
 # %% ../../nbs/audit/72_support.ipynb #7b8610ff
@@ -92,14 +93,12 @@ class Weighing:
         return own if self.chance(own) >= min(0.02, self.chance(kin)) else kin
 
     def denial(self, code: Code) -> Match | None:
-        """Where the note names `code` in a way that does not count, if it never does in one that does."""
-        mention = self.mention(code)
-        return mention.mentions[0] if mention and mention.barred and mention.mentions[0].coverage > 0.7 else None
+        """Where the note names `code` in a way that does not count, if it nowhere does so as fully in one that does."""
+        best = mention.mentions[0] if (mention := self.mention(code)) else None
+        return best if best and best.coverage > 0.7 and not counts_as_evidence(best) else None
 
-    def quotes(self, code: Code) -> list[Span]:
-        """The affirmed passages that speak for `code`; failing a match, the one with most of its words."""
-        if (mention := self.mention(code)) and (not mention.barred or self.denial(code)):
-            return mention.spans(self.reading)
+    def _nearest(self, code: Code) -> tuple[float, Span]:
+        """The greatest share of one of the code's names that an affirmed passage has, and where."""
         options = (
             (
                 sum(map(self._weight, stems)) / sum(map(self._weight, name)),
@@ -110,20 +109,31 @@ class Weighing:
             if passage.context in ("affirmed", "uncertain")
             and (stems := [stem for stem in name if stem in passage.places])
         )
-        share, span = max(options, key=lambda pair: pair[0], default=(0, Span(0, 0)))
-        return [span] if share >= 0.25 else []
+        return max(options, key=lambda pair: pair[0], default=(0, Span(0, 0)))
+
+    def quotes(self, code: Code) -> list[Span]:
+        """The affirmed passages that name `code`."""
+        if (own := self.in_line(code)) and not own.barred:
+            is_named = any(mention.source != ASSOCIATED and mention.strength > 0.6 for mention in own.mentions)
+            if self.chance(own) >= (0.02 if is_named else 0.3):
+                return own.spans(self.reading)
+        share, span = self._nearest(code)
+        return [span] if share >= 0.75 else []
 
     def rival(self, code: Code) -> Candidate | None:
-        """The likeliest code of another category whose evidence covers all the quotes for `code`, if it is far likelier."""
-        quotes, own = self.quotes(code), self.chance(self.in_line(code))
-        covering = [
-            {other for other, span in self._claims if other[:3] != code[:3] and span.start < end and start < span.end}
-            for start, end in quotes
-        ]
-        best = self.candidates.get(
-            max(sorted(set.intersection(*covering)) if covering else [], key=self.chances.__getitem__, default="")
+        """A far likelier diagnosis that excludes `code`, and owns the words that come nearest to it."""
+        (share, (start, end)), stems = self._nearest(code), self.official.tree.title_stems
+        there = (
+            other for other, span in self._claims if span.start < end and start < span.end and other[:3] != code[:3]
         )
-        return best if self.chance(best) > 3 * own else None
+        # "Pain" is no rival of "back pain", though ICD-10-CM keeps the two apart.
+        excluding = (
+            other
+            for other in there
+            if other[0] != "R" and conflict(code, other) and not set(stems(other)) <= set(stems(code))
+        )
+        best = self.candidates.get(max(excluding, key=self.chances.__getitem__, default=""))
+        return best if share < 1 and self.chance(best) > 3 * self.chance(self.in_line(code)) else None
 
     def signs(self, code: Code) -> list[float]:
         """A value for each of `SIGNS`."""

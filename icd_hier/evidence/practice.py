@@ -16,9 +16,9 @@ from .candidates import ASSESSMENTS, Candidate
 from .lexicon import ASSOCIATED, COMMON, Match
 from .official import Tree, nearby
 from .reading import Reading
-from .specific import is_whole
+from .specific import is_whole_name
 from .words import stem as stem_of
-from ..icd.catalogue import catalogue, title
+from ..icd.catalogue import catalogue
 
 # %% ../../nbs/evidence/52_practice.ipynb #3047e420
 @dataclass(frozen=True)
@@ -103,8 +103,7 @@ def _is_exact(mention: Match) -> bool:
 
 
 def _fullness(mention: Match, reading: Reading) -> tuple[int, int]:
-    is_name = mention.source == COMMON or "other" not in title(mention.code).lower()
-    return (len(mention.places), len(mention.stems)) if is_name and is_whole(mention, reading) else (0, 0)
+    return (len(mention.places), len(mention.stems)) if is_whole_name(mention, reading) else (0, 0)
 
 
 def _side(mention: Match, reading: Reading, tree: Tree) -> str:

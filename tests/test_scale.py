@@ -67,7 +67,8 @@ main()
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
 def test_a_team_ends_its_threads_before_python_shuts_down(tmp_path):
     """One that is left aborts its process now and then, after all the work is done."""
-    command = [*LAUNCHER, sys.executable, "-c", COUNT_THREADS, "train", "t5", "--corpus=synthetic", "--profile=test", "--out=model"]
+    arguments = ["train", "t5", "--corpus=synthetic", "--profile=test", "--out=model"]
+    command = [*LAUNCHER, sys.executable, "-c", COUNT_THREADS, *arguments]
     environment = Shell(tmp_path).environment | {"ACCELERATE_USE_CPU": "true"}
     output = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()
     assert (output.count("some"), output.count("none")) == (2, 2) and (tmp_path / "model").is_dir()

@@ -23,7 +23,7 @@ from ..core.errors import require
 from ..core.progress import say
 from ..data.corpus import Corpus
 from ..models.trained import load_coder
-from ..runs.audits import audit_folder
+from ..runs.audits import audit_folder, kept_verdicts
 
 # %% ../../nbs/app/96_audit.ipynb #394ac1ed
 @dataclass(frozen=True, repr=False)
@@ -61,10 +61,10 @@ class Audit:
         """A row for each code, as `--format jsonl` prints them."""
         return pd.DataFrame([row for *_, rows in self.notes(urgent_first=False) for row in rows])
 
-# %% ../../nbs/app/96_audit.ipynb #5fbc9156
-def _lacking(corpus: Corpus, judge: Judge) -> list[list[Verdict]]:
-    with opened(folder := audit_folder(corpus, judge), judge, corpus):
-        return [[verdict for verdict in note if not verdict.charted] for note in judged(corpus, judge, folder)]
+# %% ../../nbs/app/96_audit.ipynb #049871bd
+def _with_missing(verdicts: list[Verdict], found: Sequence[Verdict]) -> list[Verdict]:
+    suggested = {verdict.replacement for verdict in verdicts}
+    return verdicts + [verdict for verdict in found if not verdict.charted and verdict.code not in suggested]
 
 
 def audit_corpus(
@@ -96,11 +96,7 @@ def audit_corpus(
             [verdict for verdict in note if verdict.charted or missing] for note in judged(corpus, judge, folder)
         ]
         if finder:
-            lacking = zip(verdicts, _lacking(corpus, finder), strict=True)
-            verdicts = [
-                note + [found for found in more if found.code not in {verdict.replacement for verdict in note}]
-                for note, more in lacking
-            ]
+            verdicts = list(map(_with_missing, verdicts, kept_verdicts(corpus, finder)))
         audit = Audit(corpus, verdicts, folder)
         for name, labelled in audit.label_sets.items():
             labelled.save(folder / name.lower())

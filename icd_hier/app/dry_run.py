@@ -19,6 +19,7 @@ from ..reporting.arms import Arm
 from ..reporting.planning import planned_arms, studies
 from ..runs.estimate import Pace, measure_pace
 from ..runs.execution import is_done
+from ..runs.run import Run
 from ..training.devices import best_device
 
 # %% ../../nbs/app/90_dry_run.ipynb #f2e17aca
@@ -36,6 +37,24 @@ _FREE = {
     "keep_model",
     "distance_weight",
 }
+
+
+_READING = [
+    "backbone",
+    "encoder",
+    "letters_only",
+    "prefix",
+    "max_tokens",
+    "window",
+    "sections",
+    "chunk_tokens",
+    "chunks_per_section",
+]
+
+
+def _encoded_notes(run: Run) -> str:
+    """A name for what a frozen encoder caches in `run`."""
+    return digest([run.code, run.corpus, [run.settings.get(name) for name in _READING]])
 
 
 def _pace(arm: Arm, paces: dict[str, Pace]) -> Pace:
@@ -56,20 +75,21 @@ def dry_run(
 ) -> Iterator[str]:
     """A line for each run, as soon as it is known, and the total."""
     parameters = {"corpus": corpus, "profile": profile, "overrides": list(overrides), "seeds": seeds, "out": None}
-    listed, paces, left = set[tuple[str, bool]](), dict[str, Pace](), list[float]()
+    listed, encoded, paces, left = set[tuple[str, bool]](), set[str](), dict[str, Pace](), list[float]()
     say(f"Timing a few steps of each kind of run on this {best_device().type.upper()}.")
     for notebook in studies(only):
         for arm, sampling in planned_arms(notebook, parameters):
             for run in (run for run in arm.runs if (run.folder.name, bool(sampling)) not in listed):
                 listed.add((run.folder.name, bool(sampling)))
-                state = "cached"
+                state, notes = "cached", _encoded_notes(run)
                 if not is_done(run, sampling):
-                    pace = _pace(arm, paces)
+                    pace = _pace(arm, paces).warm if notes in encoded else _pace(arm, paces)
                     left.append(
-                        pace.seconds(run, arm.corpus, sampling)
-                        - (pace.seconds(run, arm.corpus, None) if sampling else 0)
+                        pace.sampling_seconds(arm.corpus, sampling) if sampling else pace.seconds(run, arm.corpus)
                     )
                     state = str(timedelta(seconds=round(left[-1])))
+                if run.settings.get("freeze_encoder"):
+                    encoded.add(notes)
                 yield (
                     f"{notebook.stem:<22} {state:>17}  {run.folder.name:<36} {arm.label}"
                     + ", Monte Carlo dropout" * bool(sampling)

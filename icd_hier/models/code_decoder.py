@@ -40,7 +40,7 @@ class CodeDecoder(nn.Module):
         """The decoder's vector after each of `rows`, given the encoder's; one note's may serve all rows."""
         states, mask = memory[0]
         if is_sped_up(self.decoder):  # the stock layers get one vector to project, which is never used
-            note = {"encoder_hidden_states": states[:1, :1].expand(len(rows), -1, -1), "memory": memory}
+            note: dict[str, Any] = {"encoder_hidden_states": states[:1, :1].expand(len(rows), -1, -1), "memory": memory}
         else:
             note = {"encoder_hidden_states": states.expand(len(rows), -1, -1), "encoder_attention_mask": mask}
         return self.decoder(
@@ -120,7 +120,8 @@ def code_probabilities(
     is_ours = is_sped_up(decoder.decoder)
     with reading(decoder, precision if is_ours else "fp32"):
         states = [state.to(working_dtype(state.device)) for state in states]
-        if decoder.training or not (is_ours and states[0].is_cpu):  # under dropout, the rows are all one note's
+        is_one_note = decoder.training or copies > 1  # as under Monte Carlo dropout
+        if is_one_note or not (is_ours and states[0].is_cpu):
             return _written(decoder, [padded(states)], len(states) * copies, steps)
         parts = []
         for some in batched(states, _ROWS):

@@ -9,7 +9,6 @@ __all__ = ['Objective', 'cross_entropy', 'Generator', 'add_lora']
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 
 from .code_decoder import IGNORED, CodeDecoder

@@ -14,7 +14,7 @@ from ..audit.endpoint import Endpoint
 from ..audit.evidence_judge import EvidenceJudge
 from ..audit.llm_judge import LlmJudge
 from ..audit.noise import plant_noise
-from ..audit.store import is_audited, judged, opened
+from ..audit.store import is_audited
 from ..audit.verdicts import Judge, Verdict
 from ..core.errors import require_known
 from ..core.progress import say
@@ -23,7 +23,7 @@ from ..data.sampling import validation_sample
 from ..evaluation.decisions import DecisionSettings
 from ..models.trained import note_hash
 from .study import Study
-from ..runs.audits import audit_folder
+from ..runs.audits import audit_folder, kept_verdicts
 from ..runs.packaging import packaged
 
 # %% ../../nbs/reporting/88_audit_plan.ipynb #aa6e502d
@@ -77,8 +77,7 @@ def audited(study: Study, corpus: Corpus) -> list[list[Verdict]]:
             ]
             for codes in corpus.notes["codes"]
         ]
-    with opened(folder := audit_folder(corpus, judge), judge, corpus):
-        return [[verdict for verdict in note if verdict.charted] for note in judged(corpus, judge, folder)]
+    return [[verdict for verdict in note if verdict.charted] for note in kept_verdicts(corpus, judge)]
 
 
 def judge_name(study: Study) -> str:

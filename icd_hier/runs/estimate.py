@@ -36,20 +36,24 @@ class Pace(NamedTuple):
     later_reading: float
     dropout_pass: float
 
-    def seconds(self, run: Run, corpus: Corpus, sampling: Sampling | None) -> float:
-        """What is left to do of `run`, if it never stops early."""
+    @property
+    def warm(self) -> "Pace":
+        """Once an earlier run has cached the encoder's output."""
+        return self._replace(first_epoch=self.later_epoch, first_reading=self.later_reading)
+
+    def sampling_seconds(self, corpus: Corpus, sampling: Sampling) -> float:
+        """The time of Monte Carlo dropout on a finished run."""
+        return len(sampling.rows(corpus)) * sampling.dropout_passes * self.dropout_pass
+
+    def seconds(self, run: Run, corpus: Corpus) -> float:
+        """The time of `run`, if it never stops early."""
         train, val, test = (int((corpus.notes["split"] == split).sum()) for split in ["train", "val", "test"])
-        settings, sampled = (
-            run.settings,
-            min(sampling.dropout_notes, test) * sampling.dropout_passes * self.dropout_pass if sampling else 0,
-        )
+        settings = run.settings
         epochs, train = settings.get("epochs", 1), min(train, settings.get("fit_notes", train))
         if settings.get("max_steps"):
             epochs = min(epochs, settings["max_steps"] * settings["batch_size"] * settings["accumulation"] / train)
         learning = train * (min(epochs, 1) * self.first_epoch + max(epochs - 1, 0) * self.later_epoch)
-        return sampled + (not run.finished) * (
-            self.fixed + learning + (val + test) * self.first_reading + val * epochs * self.later_reading
-        )
+        return float(self.fixed + learning + (val + test) * self.first_reading + val * epochs * self.later_reading)
 
 
 def measure_pace(run: Run, corpus: Corpus) -> Pace:

@@ -3,6 +3,7 @@
 import json
 import random
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -14,9 +15,11 @@ TRAIN += ["--set", "epochs=60", "--set", "patience=60", "--set", "checkpoint_sec
 
 def kill(process):
     """As a power cut would: all its processes at once, with no chance to tidy up."""
-    family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-    for member in family:
-        member.kill()
+    parent = psutil.Process(process.pid)
+    parent.suspend()  # so that it starts no other meanwhile
+    for member in [*parent.children(recursive=True), parent]:
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
     process.wait()
 
 

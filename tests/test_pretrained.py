@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 from conftest import write_mimic
-from transformers import AutoModelForSeq2SeqLM
+from tokenizers import Tokenizer
+from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 from icd_hier import UserError, load_coder
 from icd_hier.data.synthetic import generate_notes
@@ -58,6 +59,18 @@ def test_a_saved_t5_gives_the_scores_of_the_stock_class(quick):
     for precision, tolerance in [("fp32", 1e-4), ("bf16", 0.02)]:
         first_step = replace(t5.runs[0].coder(), steps=1, settings=replace(coder.settings, precision=precision))
         assert first_step.predict([text]).dense(coder.codes)[0] == pytest.approx(expected, abs=tolerance)
+
+
+def test_a_first_download_brings_the_vocabulary(icd_hier):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    try:
+        words = AutoConfig.from_pretrained(name).vocab_size
+    except OSError as error:
+        pytest.skip(str(error))
+    arguments = ["train", "bert", "--profile", "test", "--set", f"encoder={name}", "--set", "max_steps=1"]
+    icd_hier(*arguments, "--out", "model", HF_HUB_CACHE=str(icd_hier.folder / "empty"))
+    [saved] = icd_hier.folder.glob("model/**/tokenizer.json")
+    assert Tokenizer.from_file(str(saved)).get_vocab_size() == words
 
 
 def test_a_model_that_cannot_be_fetched_says_what_to_fetch_and_where(icd_hier):

@@ -8,7 +8,7 @@ __all__ = ['quiet_transformers', 'save_pretrained', 'load_tokenizer', 'load_enco
 # %% ../../nbs/models/51_backbones.ipynb #f7b40fec
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -38,12 +38,12 @@ def quiet_transformers() -> Iterator[None]:
             log.enable_progress_bar()
 
 
-def _fetched(kind: Any, name: str, **options: Any) -> Any:
-    """`kind.from_pretrained`, which asks the network only for what this machine lacks."""
+def _fetched(from_pretrained: Callable[..., Any], name: str, **options: Any) -> Any:
+    """`from_pretrained(name)`, which asks the network only for what this machine lacks."""
     for local in (True, False):
         try:
             with quiet_transformers():
-                return kind.from_pretrained(name, local_files_only=local, trust_remote_code=False, **options)
+                return from_pretrained(name, local_files_only=local, trust_remote_code=False, **options)
         except (OSError, ValueError, SafetensorError) as error:
             cause = error
     if Path(name).is_absolute() or Path(name).exists():
@@ -83,12 +83,18 @@ def save_pretrained(model: Any, folder: Path) -> None:
         model.save_pretrained(folder)
 
 
+def _tokenizer_with_words(name: str, **options: Any) -> Tokenizer:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options).backend_tokenizer
+    if tokenizer.get_vocab_size() <= len(tokenizer.get_added_tokens_decoder()) + 1:  # T5's blank one has a space
+        raise FileNotFoundError(f"{name} has no vocabulary file.")
+    return tokenizer
+
+
 def load_tokenizer(name: str) -> Tokenizer:
     """The tokenizer of a backbone."""
     if name in _TINY:
         return Tokenizer.from_str(_tiny_tokenizer())
-    config = _fetched(transformers.AutoConfig, name)  # says at once if there is no such model
-    return _fetched(transformers.AutoTokenizer, name, config=config).backend_tokenizer
+    return _fetched(_tokenizer_with_words, name, config=_config(name))  # which says at once if there is no such model
 
 
 def _config(name: str) -> Any:
@@ -96,7 +102,7 @@ def _config(name: str) -> Any:
         return transformers.AutoConfig.for_model(
             **_TINY[name], hidden_size=32, vocab_size=_TINY_VOCABULARY, decoder_start_token_id=0
         )
-    return _fetched(transformers.AutoConfig, name)
+    return _fetched(transformers.AutoConfig.from_pretrained, name)
 
 
 def _model(classes: Any, name: str, config: Any, only_safetensors: bool = True) -> Any:
@@ -105,7 +111,7 @@ def _model(classes: Any, name: str, config: Any, only_safetensors: bool = True) 
         model = kind(config)
     else:
         model, report = _fetched(
-            kind,
+            kind.from_pretrained,
             name,
             config=config,
             use_safetensors=only_safetensors or None,

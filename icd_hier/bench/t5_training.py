@@ -16,7 +16,7 @@ from .contest import Contest, Trial
 from .t5_models import CODES, STEPS, T5Case
 from ..icd.loss import DistanceLoss
 from ..models.practice import Exercise
-from ..training.devices import autocast, best_device
+from ..training.devices import autocast, best_device, uses_bf16
 from ..training.loop import new_optimizer, update
 
 # %% ../../nbs/bench/83_t5_training.ipynb #628ce88c
@@ -88,11 +88,12 @@ def t5_training(toy: bool) -> Contest:
     """On a GPU: t5-base, four notes an update, and the thesis's recipe too."""
     on_gpu = torch.cuda.is_available()
     case, notes = T5Case("toy", 40) if toy else T5Case("t5-base" if on_gpu else "t5-small", 2500), 4 if on_gpu else 1
+    fast = uses_bf16("auto", best_device())  # where bf16 is only emulated, one step in it would take many minutes
     ways = {
         f"{attention}, {'bf16' if bf16 else 'fp32'}, batch {batch}": partial(
             _stock, case, notes, attention, bf16, batch
         )
-        for attention, bf16 in [("eager", True), ("sdpa", True), ("sdpa", False)][: 1 if toy else None]
+        for attention, bf16 in [("eager", fast), ("sdpa", fast), ("sdpa", False)][: 1 if toy else None]
         for batch in sorted({1, notes if bf16 else 1})
     }
     rivals = {"transformers": ways}

@@ -30,7 +30,7 @@ from .encoding import EncoderCache
 from .generator import Generator, Objective, add_lora, cross_entropy
 from .practice import Exercise, with_practice
 from .tokens import NoteTokenizer, TextSettings, Tokens
-from ..training.devices import autocast, best_device, reading, seeded
+from ..training.devices import autocast, best_device, keep_few_kernels, reading, seeded
 from ..training.dropout import sample_with_dropout
 from ..training.loop import LoopSettings, train
 from ..training.team import team
@@ -86,6 +86,8 @@ class Seq2SeqCoder:
 
     @classmethod
     def fit(cls, task: Task, settings: Seq2SeqSettings) -> Self:
+        if not settings.freeze_encoder:
+            keep_few_kernels()
         reader, device = NoteTokenizer(load_tokenizer(settings.backbone), settings), best_device()
         with seeded(task.seed, device):
             backbone = load_backbone(settings.backbone, settings.dropout)

@@ -41,7 +41,6 @@ def best_device() -> torch.device:
     from accelerate import PartialState  # slow to import, and only work on a device needs it
 
     keep_freed_memory()
-    keep_few_kernels()
     device: torch.device = PartialState(cpu=cpu_is_forced()).device
     return device
 

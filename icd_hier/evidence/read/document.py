@@ -79,6 +79,8 @@ class Sentence:
     heading: str = ""  # the section's heading as written, in lower case
     label: str = ""  # a minor heading that it stands under, such as "secondary" or "medical reasoning"
     opens_item: bool = False  # whether it follows a bullet, a number or a #
+    bullet: str = ""  # which of them: "-" for any bullet, "1" for any number, or "#"
+    ending: str = ""  # the full stop or semicolon that ends it, or a line feed for a blank line
 
 
 @dataclass(slots=True)
@@ -93,7 +95,7 @@ class Document:
 _LETTERS = r"[^\W_][^\W_]*(?:[\u0300-\u036f]+[^\W_]*)*"
 _TOKEN = re.compile(
     rf"[a-z]\d[0-9a-z]\.\d?[0-9a-z]{{1,4}}\b(?<!\.[a-wyz][a-z]{{3}})|\d+\.\d+|[a-z]/[a-z]\b(?!/)|w/(?!\w)|{_LETTERS}(?:['’][a-z]{{1,2}}\b)?"
-    r"|[,:()\[\]/+&%?<>=]|(?<!\w)[-–—]|[-–—](?!\w)",
+    r"|[,:()\[\]/+&%?<>=|☐☒]|(?<!\w)[-–—]|[-–—](?!\w)",
     re.IGNORECASE,
 )
 

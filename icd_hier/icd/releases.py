@@ -202,7 +202,7 @@ def _nearest(code: Code, release: Release) -> set[Code]:
     ]
     shared = {other: len(commonprefix([_stem(code), other])) for other in family}
     # A code that the table knows, and gives nothing for, may be a new idea: its category is too far to look.
-    most = max([*shared.values(), len("A00.0") if code in _table().releases else 0])
+    most = max([*shared.values(), len(code[:5]) if code in _table().releases else 0])
     return {other for other in family if shared[other] == most}
 
 # %% ../../nbs/icd/18_releases.ipynb #bf708263

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import NamedTuple
 
-from ...core.files import project_file
+from ...core.files import resource_rows
 from .document import Document, Sentence
 
 # %% ../../../nbs/evidence/read/50_abbreviations.ipynb #227354cc
@@ -28,8 +28,7 @@ class Sense(NamedTuple):
 def senses() -> dict[str, list[Sense]]:
     """The senses of each abbreviation."""
     table: dict[str, list[Sense]] = {}
-    lines = project_file("resources/reading/abbreviations.tsv").read_text(encoding="utf-8").splitlines()
-    for spellings, *columns in [line.split("\t") for line in lines if not line.startswith("#")][1:]:
+    for spellings, *columns in resource_rows("reading/abbreviations.tsv")[1:]:
         for spelling in spellings.split():
             table.setdefault(spelling, []).append(Sense(*columns))
     return table
@@ -72,14 +71,10 @@ def _cues(written: str) -> frozenset[str]:
 
 def _phrases(before: list[str], after: list[str]) -> set[str]:
     """The phrases of up to two words on each side, as written and with # for numbers."""
-    phrases = set()
-    for side in (
-        [*before[-2:], "_", *after[:2]],
-        ["#" if w.replace(".", "").isdigit() else w for w in [*before[-2:], "_", *after[:2]]],
-    ):
-        at = len(before[-2:])
-        phrases |= {" ".join(side[start:end]) for start in range(at + 1) for end in range(at + 1, len(side) + 1)}
-    return phrases
+    written, at = [*before[-2:], "_", *after[:2]], len(before[-2:])
+    general = ["#" if word.replace(".", "").isdigit() else word for word in written]
+    spans = [slice(start, end) for start in range(at + 1) for end in range(at + 1, len(written) + 1)]
+    return {" ".join(words[span]) for words in (written, general) for span in spans}
 
 # %% ../../../nbs/evidence/read/50_abbreviations.ipynb #131f2e3f
 _MARKS = frozenset("^ • $ , / ( ) - + &".split())

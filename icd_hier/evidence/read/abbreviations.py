@@ -40,6 +40,8 @@ _SMALL = frozenset("a an and as at by for in is no not of on or the to was with 
 def _spells(short: str, words: list[str]) -> bool:
     if not words or words[0] in _SMALL or words[-1] in _SMALL or not all(word[:1].isalnum() for word in words):
         return False
+    if any(sense.words == " ".join(words) for sense in senses().get(short, [])):
+        return True
     return short in ("".join(word[0] for word in words), "".join(word[0] for word in words if word not in _SMALL))
 
 
@@ -129,7 +131,9 @@ def _choose(
 _REACH = 6  # how many tokens away a word is still nearby
 
 
-def _expand(text: str, sentence: Sentence, defined: dict[str, str], spelt: Callable[[str], bool]) -> None:
+def _expand(
+    text: str, sentence: Sentence, lead: list[str], defined: dict[str, str], spelt: Callable[[str], bool]
+) -> None:
     words = ["•" if sentence.opens_item else "^", *(token.text for token in sentence.tokens), "$"]
     for at, token in enumerate(sentence.tokens):
         short = token.text.removesuffix("'s")
@@ -139,7 +143,7 @@ def _expand(text: str, sentence: Sentence, defined: dict[str, str], spelt: Calla
         if not options or (short != token.text and len(short) < 3):
             continue
         before, after = words[max(at + 1 - _REACH, 0) : at + 1], words[at + 2 : at + 2 + _REACH]
-        place = {*_phrases(before, after), *before, *after, f"@{sentence.section}"}
+        place = {*_phrases(before, after), *lead, *before, *after, f"@{sentence.section}"}
         is_word = any(option.kind == "word" for option in options)
         expected = _expects_diagnosis(before[-1], after[0], sentence.section, is_word)
         expected |= bool(own) and (before[-1] == "the" or (before[-1], after[0]) == ("(", ")"))
@@ -157,5 +161,7 @@ def expand_abbreviations(document: Document, language: str) -> None:
     defined = dict(pair for words in sentences for pair in definitions(words))
     whole = f" {' . '.join(map(' '.join, sentences))} "
     spelt = cache(lambda words: f" {words} " in whole)
-    for sentence in document.sentences:
-        _expand(document.text, sentence, defined, spelt)
+    for sentence, previous in zip(document.sentences, [[], *sentences], strict=False):
+        # A word on a line of its own may be the wrapped end of the line before.
+        lead = previous[-_REACH:] if len(sentence.tokens) == 1 and sentence.section not in _DIAGNOSES else []
+        _expand(document.text, sentence, lead, defined, spelt)

@@ -24,9 +24,10 @@ class Page:
     tokens: list[Token] = field(default_factory=list)
     words: list[str] = field(default_factory=list)  # each token's text
     gaps: list[int] = field(default_factory=list)  # before each token, and after the last
-    bullets: dict[int, str] = field(default_factory=dict)  # by the token that follows
+    bullets: dict[int, str] = field(default_factory=dict)  # "-", "#", "##" or a number, by the token that follows
     endings: dict[int, str] = field(default_factory=dict)  # a full stop or semicolon, by the token that follows
     is_flat: bool = False  # whether it is all on one line
+    opener: int = 0  # while it is being cut, the first token of the last sentence
     has_case: bool = True  # whether capitals tell us anything
 
     def written(self, index: int) -> str:
@@ -63,73 +64,75 @@ def _is_stop(gap: str, words: list[str], following: str) -> bool:
 _NARROWEST, _WIDEST = 30, 135  # columns
 
 
-def _length(line: str) -> int:
-    return len(" ".join(line.split()))
-
-
-def wrap_width(text: str) -> int:
-    """The column at which a text is wrapped, or 0."""
+def wrap_width(text: str) -> tuple[int, int]:
+    """The longest that a wrapped line is, and the length that a full one would pass with one more word; or zeros."""
     lines = [line.split() for line in text.split("\n")]
     lengths = [len(" ".join(line)) for line in lines]
-    cut = sorted(
-        length
+    cut = [
+        (length, length + len(following[0]))
         for line, length, following in zip(lines, lengths, lines[1:], strict=False)
         if _NARROWEST <= length <= _WIDEST and following
-        if line[-1].lower() in JOINING or line[-1][-1] == "," or (following[0].islower() and not following[0].isdigit())
-    )
-    if not cut:
-        return 0
-    width = max(length for length in lengths if length <= cut[-1] + 10)
-    return width if sum(length > width for length in lengths) <= len(cut) / 2 else 0
+        if line[-1].lower() in JOINING or line[-1][-1] == "," or following[0].islower()
+    ]
+    longest = max(cut)[0] + 10 if cut else 0
+    if sum(length > longest for length in lengths) > len(cut) / 2 or not cut:
+        return 0, 0
+    width = max(length for length in lengths if length <= longest)
+    return width, min(width, max(sorted(full for _, full in cut)[len(cut) // 10], int(0.8 * width)))
 
 # %% ../../../nbs/evidence/read/30_breaks.ipynb #449ca124
 _MODIFIERS = frozenset(
     """a no non left right bilateral acute chronic mild moderate severe possible probable likely suspected known prior previous
-    recent new type stage grade class essential primary secondary uncontrolled controlled reports takes taking - :""".split()
+    recent new type stage grade class essential primary secondary uncontrolled controlled reports takes taking prn - :""".split()
 )
-_FIRST_WORDS = _OPENERS | frozenset(
-    "acute chronic history status type left right mild moderate severe probable possible".split()
+_FIRST_WORDS = frozenset(
+    "acute chronic history status mild moderate severe probable possible due seen given follow".split()
 )
 
 
 def _opens_line(page: Page, token: Token) -> bool:
-    last, written = page.words[-1], page.text[token.start : token.end]
-    if not page.has_case or not written[0].isupper() or last in JOINING or (last in _MODIFIERS and last != "no"):
+    last, word = page.words[-1], token.text
+    if not page.has_case or last in JOINING or last in _MODIFIERS or not page.text[token.start : token.end].istitle():
         return False
-    if token.text in _OPENERS:
-        return written.istitle() and last != "no"
-    is_ordinary = token.text in _FIRST_WORDS or (is_condition(token.text) and written.istitle())
-    return is_ordinary and last != "no" and not page.written(-1).istitle() and len(page.text) > _WIDEST
+    if word in _OPENERS:
+        return page.text[token.end : token.end + 1] != ":"
+    is_ordinary = word in _FIRST_WORDS or is_condition(word) or word.endswith(("ed", "lic", "tic", "mic", "tal"))
+    return is_ordinary and not page.written(-1).istitle() and len(page.text) > _WIDEST
 
 # %% ../../../nbs/evidence/read/30_breaks.ipynb #09b824d5
 _WORD = re.compile(r"\S{0,40}")
 
 
-def _line_gap(page: Page, token: Token, width: int) -> int:
+def _line_gap(page: Page, token: Token, width: int, full: int) -> int:
     """Whether the line break before a token is a true one."""
     text, last = page.text, page.tokens[-1]
     line = text[max(last.end - 4 * _WIDEST, 0) : last.end].rpartition("\n")[2]
+    length = len(" ".join((line + _WORD.findall(text, last.end, token.start)[0]).split()))
     following = _WORD.findall(text, token.start, token.start + 40)[0]
-    needed, is_lower = _length(line) + 1 + len(following), following[0].islower()
-    if last.text in JOINING:
+    needed, is_lower = length + 1 + len(following), following[0].islower()
+    if last.text in JOINING or (
+        last.text == "no" and (page.gaps[-1] == STOP or page.words[-2:-1] in ([","], ["with"]))
+    ):
         return WEAK if is_lower or needed >= _NARROWEST or last.text in ("of", "and", "or", "with", ",") else LINE
     if not width:
-        return WEAK if is_lower and needed > 40 and not line.islower() else LINE
-    if is_lower:
-        return WEAK if needed > max(0.7 * width, _NARROWEST + 5) else LINE
-    if needed <= width or _length(line) > width:
-        return LINE
-    return LINE if _opens_line(page, token) else WEAK
+        return WEAK if is_lower and needed > 40 and not line.islower() and last.text != ":" else LINE
+    if is_lower and last.text != ":":
+        opener = page.tokens[page.opener]
+        is_prose = text[opener.start].isupper() and (
+            page.gaps[page.opener] == STOP or opener.start < last.end - len(line)
+        )
+        return WEAK if is_prose or needed > max(0.7 * width, _NARROWEST + 5) else LINE
+    is_full = needed > (width if page.has_case and following.istitle() else full) and length <= width
+    return WEAK if is_full and not _opens_line(page, token) else LINE
 
 # %% ../../../nbs/evidence/read/30_breaks.ipynb #fc7dc8f3
 _NUMBERED = _LETTERED | JOINING | frozenset("x day number level gravida para age score bmi - : < > = +".split())
+_BEFORE_LISTS = frozenset("assessment plan impression diagnosis diagnoses history medications".split())
 _AFTER_NUMBER = re.compile(r"[.)](?:\s|[^\W\d]|\*|_)|\s?[-:]\s(?=\D)")
 
 
-def _is_number(page: Page, token: Token, gap: int, previous: int, is_hashed: bool) -> bool:
+def _is_number(page: Page, token: Token, gap: int, previous: int) -> bool:
     after = _AFTER_NUMBER.match(page.text, token.end)
-    if is_hashed:
-        return gap >= STOP
     if not after or (after[0][0] not in ".)" and gap < LINE):
         return False
     if gap >= STOP:
@@ -138,12 +141,14 @@ def _is_number(page: Page, token: Token, gap: int, previous: int, is_hashed: boo
     if last == ":":
         following = page.text[token.end + 1 : token.end + 40].split()
         return number == 1 and bool(following) and not following[0].endswith(":")
-    is_next = number == previous + 1 or (number == 1 and page.is_flat and page.written(-1).isupper())
-    return (
-        is_next
-        and (last not in _NUMBERED or (last in (",", "and") and number > 1))
-        and (page.is_flat or gap == WEAK or previous > 0)
-    )
+    if number == 1:  # after a heading that has lost its line
+        return (
+            page.is_flat
+            and (page.written(-1).isupper() or last in _BEFORE_LISTS)
+            and last not in _NUMBERED
+            and not is_condition(last)
+        )
+    return number == previous + 1 and (last not in _NUMBERED or last in (",", "and"))
 
 
 def _is_dash_bullet(page: Page, token: Token, gap: int, in_dashed_item: bool) -> bool:
@@ -151,68 +156,75 @@ def _is_dash_bullet(page: Page, token: Token, gap: int, in_dashed_item: bool) ->
         return not page.text[token.end : token.end + 1].isdigit()
     following = page.text[token.end : token.end + 3].strip()[:1]
     if page.words[-1] == ":":
-        return page.is_flat or gap == WEAK
+        return (page.is_flat and page.text[token.end : token.end + 1] == " ") or gap == WEAK
     if gap == WEAK and not page.is_flat:
         return in_dashed_item or following.isupper()
     return page.is_flat and (gap == WEAK or (in_dashed_item and following.isupper()))
 
+# %% ../../../nbs/evidence/read/30_breaks.ipynb #26b32eea
+def _bullet(page: Page, between: str, token: Token, gap: int) -> str:
+    """Any bullet that is not a token."""
+    if "•" in between or ("* " in between and (between[0] != "*" or not page.words)):
+        return "-"
+    if "#" not in between or token.text == "of":
+        return ""
+    if gap >= LINE or "\n" in between:
+        return "##" if "##" in between else "#"
+    if token.text.isdigit():
+        return "#" if gap == STOP and len(token.text) == 1 else ""
+    is_apart = between[0] != "#" and page.words[-1] not in ("lot", "room", "mrn", "account", "model", "serial", "id")
+    return ("##" if "##" in between else "#") if gap == STOP or (is_apart and page.is_flat) else ""
+
 # %% ../../../nbs/evidence/read/30_breaks.ipynb #5d6ebe13
-def _gap(page: Page, between: str, token: Token, width: int, counts_spaces: bool) -> tuple[int, str]:
-    """The grade of a gap, and any bullet in it."""
-    if not page.words:
-        return BLANK, "#" if "#" in between else "-" if "•" in between or "* " in between else ""
+def _gap(page: Page, between: str, token: Token, wrap: tuple[int, int], counts_spaces: bool) -> int:
     is_stop, breaks = _is_stop(between, page.words, token.text), between.count("\n")
     if is_stop:
         page.endings[len(page.words)] = ";" if ";" in between else "."
-    gap = STOP if is_stop else NONE
+    if breaks > 1:  # some exports put a blank line after every line
+        is_cut = not is_stop and page.text[token.start].islower() and _line_gap(page, token, 0, 0) == WEAK
+        return WEAK if is_cut else BLANK
     if breaks:
-        gap = BLANK if breaks > 1 else _line_gap(page, token, width)
-        gap = max(gap, STOP) if is_stop else gap
-    elif not is_stop and ("\t" in between or (counts_spaces and "  " in between)):
-        is_new = page.is_flat and page.has_case and page.text[token.start].isupper() and page.words[-1] not in JOINING
-        gap = LINE if is_new and page.words[-1] != ":" else WEAK
-    if "•" in between or ("* " in between and between[0] != "*"):
-        return max(gap, LINE), "-"
-    if "#" in between and (gap >= STOP or not token.text.isdigit()) and between[0] != "#":
-        return max(gap, LINE), "#"
-    return gap, ""
+        return max(_line_gap(page, token, *wrap), STOP if is_stop else NONE)
+    if is_stop:
+        return STOP
+    if "\t" not in between and not (counts_spaces and "  " in between):
+        return NONE
+    is_new = page.is_flat and page.has_case and page.text[token.start].isupper()
+    return LINE if is_new and page.words[-1] not in JOINING and page.words[-1] not in _MODIFIERS else WEAK
 
 # %% ../../../nbs/evidence/read/30_breaks.ipynb #3eb61386
 def paginate(text: str) -> Page:
     """Cut a plain text into tokens, and grade the gaps between them."""
     page = Page(text, is_flat="\n" not in text.strip(), has_case=not (text.isupper() or text.islower()))
-    width, counts_spaces = 0 if page.is_flat else wrap_width(text), text.count("  ") * 3 < text.count(" ")
+    wrap, counts_spaces = wrap_width(text), text.count("  ") * 3 < text.count(" ")
     tokens, words, gaps, is_flat = page.tokens, page.words, page.gaps, page.is_flat
-    end, number, held, bullet, item = 0, 0, NONE, "", ""
+    end, number, held, bullet = 0, 0, BLANK, ""  # a gap is held while we pass over a bullet
     for token in tokenize(text):
-        between, word, end, gap = text[end : token.start], token.text, token.end, NONE
-        if between != " " or not words:
-            if between or not words:
-                gap, found = _gap(page, between, token, width, counts_spaces)
-                bullet = found or bullet
-        elif is_flat and text[token.start].isupper() and not held and _opens_line(page, token):
+        between, word, end, gap = text[end : token.start], token.text, token.end, held
+        if between not in (" ", ""):
+            gap = held or _gap(page, between, token, wrap, counts_spaces)
+            if found := _bullet(page, between, token, gap):
+                gap, bullet = max(gap, LINE), found
+        elif is_flat and not held and text[token.start].isupper() and between and _opens_line(page, token):
             gap = LINE
-        if held:
-            gap = max(gap, held)
-            if word in ")-:" and not between.strip(" "):
+        if len(word) < 3:
+            if (bullet and held and word in ")-:" and not between.strip(" ")) or (word == "|" and gap >= LINE):
+                held = gap
                 continue
-        if word == "-" and _is_dash_bullet(page, token, gap, item == "-"):
-            held, bullet = max(gap, LINE), bullet or "-"
-        elif word == "|" and gap >= LINE:
-            held = gap
-        elif (
-            len(word) < 3 and word.isdecimal() and bullet != "1" and _is_number(page, token, gap, number, bullet == "#")
-        ):
-            held, bullet, number = max(gap, LINE), "#" if bullet == "#" else "1", int(word)
-        else:
+            if word == "-" and _is_dash_bullet(page, token, gap, page.bullets.get(page.opener) == "-"):
+                held, bullet = max(gap, LINE), bullet or "-"
+                continue
+            is_hashed = bullet == "#" and between[-1:] == "#"
+            if word.isdecimal() and not bullet.isdigit() and (is_hashed or _is_number(page, token, gap, number)):
+                held, bullet, number = max(gap, LINE), bullet if "#" in bullet else str(int(word)), int(word)
+                continue
+        if gap >= STOP:
+            page.opener, held = len(words), NONE
             if bullet:
-                page.bullets[len(words)] = bullet
-            if gap >= STOP:
-                item = bullet
-            tokens.append(token)
-            words.append(word)
-            gaps.append(gap)
-            held, bullet = NONE, ""
+                page.bullets[len(words)], bullet = bullet, ""
+        tokens.append(token)
+        words.append(word)
+        gaps.append(gap)
     if "." in text[end:]:
         page.endings[len(words)] = "."
     gaps.append(BLANK)

@@ -7,10 +7,12 @@ __all__ = ['set_context']
 
 # %% ../../../nbs/evidence/read/46_context.ipynb #ff2bc362
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import cast
 
 from .cues import Cue, Cues, Effect, find_cues, load_cues
 from .document import Context, Sentence, Time, Token, tokenize
+from .phrases import is_condition
 
 # %% ../../../nbs/evidence/read/46_context.ipynb #0a16c071
 _ORDER = (
@@ -74,64 +76,86 @@ def _stops(cue: Cue | None, kind: str) -> bool:
 _LISTS_OF_DIAGNOSES = ("assessment", "past history", "earlier diagnosis", "final diagnosis")
 
 
+_FURTHEST = 120  # tokens that a scope reaches, unless it is a plain list
+
+
+def _opens_statement(clauses: _Clauses, start: int) -> bool:
+    item = list(takewhile(lambda word: word != ",", clauses.words[start : start + 5]))
+    if not item:
+        return False
+    return (
+        item[0] in clauses.cues.words("@new")
+        or item[0].isdigit()
+        or not clauses.cues.words("@goes_on").isdisjoint(item)
+    )
+
+
 def _ends_at_joint(clauses: _Clauses, index: int, effect: Effect, is_closed: bool) -> bool:
     """Whether a scope ends at a comma, an "and" or a "with"."""
-    word, following, (kind, scope) = clauses.words[index], clauses.words[index + 1 : index + 2], effect
+    word, (kind, scope) = clauses.words[index], effect
     if word in clauses.cues.words("@with"):
-        return scope == "alone" or kind == "uncertain" or (kind == "denied" and scope == "phrase")
+        return scope == "alone" or (scope == "phrase" and kind != "history")
     if scope != "alone" and kind != "history" and clauses.has_or_ahead(index):
         return False
     if scope in ("alone", "short list") or (scope == "phrase" and word == ","):
         return True
     if kind == "history":
         return False
-    if is_closed and word == "," and clauses.sentence.section in _LISTS_OF_DIAGNOSES:
+    if word == "," and is_closed and clauses.sentence.section in _LISTS_OF_DIAGNOSES:
         return True
     cue = clauses.starts.get(index + 1)
-    opens_other = cue is not None and cue.effects[0].kind in ("history", "over", "family") and word == ","
-    return opens_other or (bool(following) and (following[0] in clauses.cues.words("@new") or following[0].isdigit()))
+    opens_other = word == "," and cue is not None and cue.effects[0].kind in ("history", "over", "family")
+    return opens_other or _opens_statement(clauses, index + 1)
 
 # %% ../../../nbs/evidence/read/46_context.ipynb #2abb7fbf
+def _ends_at(clauses: _Clauses, start: int, index: int, effect: Effect, is_closed: bool) -> bool:
+    """Whether a scope ends at a word outside any brackets."""
+    word, scope = clauses.words[index], effect.scope
+    if word in ("-", ":", "|"):
+        is_range = word == "-" and clauses.words[index - 1][-1] in "0123456789%" and effect.kind != "history"
+        return index > start and not is_range and not (scope == "list" and (word == ":" or index == start + 1))
+    if word == "for":  # "not on warfarin for atrial fibrillation"
+        return scope == "alone" and index > start
+    return (index == start and scope != "list") or _ends_at_joint(clauses, index, effect, is_closed)
+
+# %% ../../../nbs/evidence/read/46_context.ipynb #4661bd47
 def _forward(clauses: _Clauses, start: int, effect: Effect) -> bool:
     """Give a kind to the words from `start` on, and say whether its scope reached the sentence's end."""
     words, tokens, cues, (kind, scope) = clauses.words, clauses.sentence.tokens, clauses.cues, effect
-    joints, ors = cues.words("@and") | cues.words("@with") | {","}, cues.words("@or")
-    governed, depth, is_paused, is_closed, index = [], 0, False, False, start
+    joints, ors = cues.words("@joint"), cues.words("@or")
+    governed, depth, is_paused, is_closed, is_open = [], 0, False, False, False
+    first = start + (words[start : start + 1] == ["that"])  # the subject of "denies that he has" stops nothing
     for index in range(start, len(words)):
-        word, cue = words[index], clauses.starts.get(index)
-        if cue:
-            if effect in cue.effects and not depth and scope != "rest":
-                break  # it takes over, which keeps the work linear
-            if index > start and _stops(cue, kind) and (scope != "rest" or kind != "hypothetical"):
+        word = words[index]
+        if cue := clauses.starts.get(index):
+            if index > first and _stops(cue, kind) and (scope != "rest" or kind != "hypothetical"):
                 break
-            is_paused = is_paused or (
-                kind in ("denied", "uncertain", "hypothetical") and scope != "rest" and cue.effects[0].kind == "pause"
-            )
-        if word in "([":
-            depth += 1
-        elif word in ")]":
-            depth -= 1
-            if depth < 0:
-                break
-        elif scope != "rest" and not depth and index > start:
-            if word in joints and _ends_at_joint(clauses, index, effect, is_closed):
-                break
-            if word in ("-", ":", "|") and not (
-                words[index - 1].isdigit() or scope == "list" and (word == ":" or index == start + 1)
+            # A cue of the same kind takes over, which keeps the work linear.
+            if any(other.kind == kind for other in cue.effects) and (
+                index - start > _FURTHEST or (effect in cue.effects and not depth and scope != "rest")
             ):
                 break
-            is_closed, is_paused = is_closed or word in ors, is_paused and word != "," and word not in ors
+            is_paused |= (
+                cue.effects[0].kind == "pause"
+                and index > first
+                and kind in ("denied", "hypothetical")
+                and scope != "rest"
+            )
+        depth += (word in "([") - (word in ")]")
+        if depth < 0 or (
+            word in joints and scope != "rest" and not depth and _ends_at(clauses, start, index, effect, is_closed)
+        ):
+            break
+        if index - start > _FURTHEST and (depth or scope not in ("list", "rest")):
+            break
+        if word == "," or word in ors:
+            is_closed, is_paused = is_closed or word != ",", False
         if not is_paused:
             governed.append(tokens[index])
-        if index - start > _FURTHEST and (depth or scope != "list" or cue):
-            break
     else:
-        index = len(words)
+        is_open = True
     _give(governed, kind)
-    return index == len(words)
-
-
-_FURTHEST = 120  # tokens
+    return is_open
 
 # %% ../../../nbs/evidence/read/46_context.ipynb #b5cb82fb
 _MARKS = frozenset(",:-()[]|=")
@@ -140,8 +164,12 @@ _MARKS = frozenset(",:-()[]|=")
 def _backward(clauses: _Clauses, end: int, effect: Effect) -> int:
     """The first word of a scope that looks back from `end`."""
     words, cues, (kind, scope) = clauses.words, clauses.cues, effect
-    if scope == "back all":
-        return max(end - _FURTHEST, 0)
+    if scope == "back all":  # over "s/p mastectomy, treated in 2012," to the condition itself
+        furthest = max(end - 40, 0)
+        named = next((index for index in range(end - 1, furthest, -1) if is_condition(words[index])), furthest)
+        return next(
+            (index + 1 for index in range(named - 1, furthest - 1, -1) if words[index] in (",", "and")), furthest
+        )
     start = end
     while (
         scope != "back near"
@@ -151,8 +179,10 @@ def _backward(clauses: _Clauses, end: int, effect: Effect) -> int:
     ):
         start -= 1
     edges = {"back near": cues.words("@link") | _MARKS, "back list": frozenset(":("), "back phrase": _MARKS}.get(scope)
-    edges = edges or _MARKS | cues.words("@and") | (cues.words("@with") if kind == "denied" else frozenset())
-    furthest = max(start - (3 if scope == "back near" else _FURTHEST if scope == "back list" else 12), 0)
+    edges = edges or _MARKS | cues.words("@and") | (
+        cues.words("@with") if kind in ("denied", "uncertain") else frozenset()
+    )
+    furthest = max(start - (3 if scope == "back near" else 40 if scope == "back list" else 12), 0)
     while start > furthest and (words[start - 1] not in edges or words[start - 2 : start] == ["hepatitis", "a"]):
         cue = clauses.ends.get(start)
         if cue and (_stops(cue, kind) or _stops(cue, "denied") or cue.effects[0].kind in ("pause", kind)):
@@ -160,7 +190,7 @@ def _backward(clauses: _Clauses, end: int, effect: Effect) -> int:
         start -= 1
     return start
 
-
+# %% ../../../nbs/evidence/read/46_context.ipynb #f0633fac
 def _vaccines(clauses: _Clauses, cue: Cue) -> list[Token]:
     """A word such as "shot" with the diseases named around it, if there are any."""
     words, diseases = clauses.words, clauses.cues.words("@preventable")
@@ -198,21 +228,19 @@ def _chosen_scope(clauses: _Clauses, cue: Cue, scope: str) -> str:
             if is_first or (before in (",", "and") and clauses.sentence.section not in _LISTS_OF_DIAGNOSES)
             else scope
         )
+    if scope == "rest" and before == "," and words[cue.start] in ("family", "fh", "fhx"):
+        return "phrase"  # one item of the patient's own list
     first, _, second = scope.partition(" else ")
     if not second:
         return scope
     after = words[cue.end] if cue.end < len(words) else ","
-    is_last = (after in _MARKS and (after != ":" or cue.start > 0)) or (
-        after in cues.words("@after") and after != "due"
-    )
+    is_last = after in _MARKS and (after != ":" or cue.start > 0)
     if not first.startswith("back"):
-        return second if is_last else first
+        return second if is_last or after in cues.words("@grounds") else first
     has_subject = bool(before) and before not in _MARKS and before not in cues.words("@link")
-    return (
-        first
-        if (is_last and before) or (has_subject and (second != "nothing" or words[cue.start].isdigit()))
-        else second
-    )
+    if is_last or after in cues.words("@after"):
+        return first if before else "self" if not is_last else second
+    return first if has_subject and (second != "nothing" or words[cue.start].isdigit()) else second
 
 # %% ../../../nbs/evidence/read/46_context.ipynb #540f4100
 def _apply(clauses: _Clauses, cue: Cue, effect: Effect) -> Effect | None:
@@ -242,9 +270,10 @@ def _apply(clauses: _Clauses, cue: Cue, effect: Effect) -> Effect | None:
         if words[cue.end : cue.end + 1] == [":"] and scope != "rest":
             scope = "list"
         is_open = _forward(clauses, cue.end, Effect(kind, scope))
-    _give(own, kind)
-    for token in own:
-        token.is_cue = token.text not in _MARKS
+    if kind != "allergy" or words[cue.start] == "allergic":  # in "penicillin allergy (hives)", the allergy is real
+        _give(own, kind)
+    for token in own if scope != "self" else ():
+        token.is_cue = token.text not in _MARKS and not is_condition(token.text)
     heads_list = (
         words[-1] == ":"
         or ":" in words[cue.end - 1 : cue.end + 4]
@@ -255,6 +284,7 @@ def _apply(clauses: _Clauses, cue: Cue, effect: Effect) -> Effect | None:
 # %% ../../../nbs/evidence/read/46_context.ipynb #64ec8513
 def _read_signs(clauses: _Clauses) -> None:
     words, tokens = clauses.words, clauses.sentence.tokens
+    has_plus = "+" in words or clauses.sentence.section == "review of systems"
     for index, word in enumerate(words):
         if word == "?" and not any(token.is_cue for token in tokens[index + 1 : index + 2]):
             is_attached = index > 0 and tokens[index - 1].end == tokens[index].start and words[index - 1] not in _MARKS
@@ -262,8 +292,11 @@ def _read_signs(clauses: _Clauses) -> None:
                 _give(tokens[_backward(clauses, index, Effect("uncertain", "back alone")) : index + 1], "uncertain")
             else:
                 _forward(clauses, index + 1, Effect("uncertain", "alone"))
-        elif word == "-" and words[index - 1 : index + 2] == ["(", "-", ")"] and not tokens[index].is_cue:
-            _forward(clauses, index + 2, Effect("denied", "alone"))
+        elif word == "-" and not tokens[index].is_cue and index + 1 < len(words):
+            if words[index - 1 : index + 2] == ["(", "-", ")"]:
+                _forward(clauses, index + 2, Effect("denied", "alone"))
+            elif has_plus and tokens[index].end == tokens[index + 1].start and words[index + 1].isalpha():
+                _forward(clauses, index + 1, Effect("denied", "alone"))
 
 
 def _read_sentence(sentence: Sentence, cues: Cues) -> list[Effect]:
@@ -274,7 +307,7 @@ def _read_sentence(sentence: Sentence, cues: Cues) -> list[Effect]:
         (cue, effect) for cue in found for effect in cue.effects if effect.kind not in ("stop", "pause", "ignore")
     ]
     carried = [effect for cue, effect in effects if _apply(clauses, cue, effect)]
-    if "?" in words or "(" in words:
+    if "?" in words or "-" in words:
         _read_signs(clauses)
     return carried
 
@@ -297,6 +330,13 @@ def _is_in_list(sentence: Sentence, opener: Sentence, first: Sentence, last: Sen
     return (is_awaited or len(sentence.tokens) <= 8) and _SUBJECTS.isdisjoint(token.text for token in sentence.tokens)
 
 
+def _is_of_dead_relative(sentence: Sentence, last: Sentence) -> bool:
+    if last.tokens[-1].context != "family":
+        return False
+    words = [token.text for token in sentence.tokens[:4]]
+    return words[0] in ("he", "she", "they", "both") and ("died" in words or "passed" in words)
+
+# %% ../../../nbs/evidence/read/46_context.ipynb #d034e659
 def set_context(sentences: list[Sentence], language: str = "en") -> None:
     """Give each token its context and its time."""
     cues, carried, opener = load_cues(language), list[Effect](), 0
@@ -305,6 +345,8 @@ def set_context(sentences: list[Sentence], language: str = "en") -> None:
             carried = []
         for effect in carried:
             _give(sentence.tokens, effect.kind)
+        if index and _is_of_dead_relative(sentence, sentences[index - 1]):
+            _give(sentence.tokens, "family")
         if opened := _read_sentence(sentence, cues):
             carried, opener = list(dict.fromkeys(opened)), index
         if sentence.section in ("family history", "allergies"):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from .phrases import phrases, rows
+from .phrases import is_condition, phrases, rows
 
 # %% ../../../nbs/evidence/read/44_cues.ipynb #a13c09ed
 class Effect(NamedTuple):
@@ -78,7 +78,8 @@ class Cue(NamedTuple):
 def _keys(word: str, cues: Cues) -> tuple[str, ...]:
     if word.isdigit():
         return (word, "@number", "@year") if len(word) == 4 and "1930" < word < "2060" else (word, "@number")
-    return cues.keys.get(word) or (word,)
+    keys = cues.keys.get(word) or (word,)
+    return (*keys, "@condition") if is_condition(word) else keys
 
 
 def _longest(words: list[str], start: int, cues: Cues) -> Cue | None:

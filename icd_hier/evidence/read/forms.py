@@ -35,18 +35,27 @@ def _answer_ends(words: list[str], index: int) -> bool:
     )
 
 
+def _is_bare_answer(words: list[str], start: int, index: int) -> bool:
+    """Whether a yes or no answers the words before it with no mark between, as in "Asthma No Gout Yes"."""
+    if words[index] not in ("yes", "no") or words[index - 1] in ("said", "says", ",", "but", "and", "with"):
+        return False
+    is_in_row = words[index + 1 : index + 2] == [","] or "yes" in words[max(index - 5, 0) : index + 6]
+    return index + 1 == len(words) or (is_in_row and index - start < 5)
+
+# %% ../../../nbs/evidence/read/42_forms.ipynb #6e4cde1a
 def _answered(tokens: list[Token], words: list[str]) -> Iterator[Field]:
-    start = 0
+    start, opening = 0, words.index("(") if "(" in words else -1
+    signs_lead = opening == 0 or (opening > 0 and words[opening - 1] in ":,")  # "(+) cough, (-) fever"
     for index, word in enumerate(words):
-        if word not in _ANSWERS or index <= start or words[index - 1] in ("/", "or"):
+        if (
+            word not in _ANSWERS
+            or index <= start
+            or words[index - 1] in ("/", "or")
+            or (signs_lead and word in "+-" and words[index - 1] == "(")
+        ):
             continue
         is_parted = words[index - 1] in _PARTING and index - 1 > start
-        is_bare = word in ("yes", "no") and (
-            index + 1 == len(words)
-            or (words[index + 1] == "," or "yes" in words[max(index - 5, 0) : index + 6])
-            and index - start < 5
-        )
-        if (is_parted and _answer_ends(words, index)) or (is_bare and words[index - 1] not in ("said", "says", ",")):
+        if (is_parted and _answer_ends(words, index)) or (not is_parted and _is_bare_answer(words, start, index)):
             end = index + 1 + (words[index + 1 : index + 2] in ([")"], ["]"]))
             tokens[index].is_cue = True
             first = start
@@ -103,6 +112,15 @@ def _deny(tokens: list[Token], is_to_do: bool = False) -> None:
         token.context = "hypothetical" if is_to_do else "denied"
 
 
+def _answers_last(words: list[str], sentence: Sentence, last: Sentence) -> bool:
+    if len(words) > 1 or words[0] not in _NO or sentence.opens_item or last.ending == ".":
+        return False
+    is_question = len(last.tokens) < 6 or last.tokens[-1].text in ":?"
+    return (
+        is_question and (last.heading, last.label) == (sentence.heading, sentence.label) and not last.tokens[-1].is_cue
+    )
+
+# %% ../../../nbs/evidence/read/42_forms.ipynb #6e4f169b
 def read_forms(sentences: list[Sentence]) -> list[Sentence]:
     """The sentences, with each field of a form as one, and those that are answered no denied."""
     result, no_column = list[Sentence](), -1
@@ -111,22 +129,10 @@ def read_forms(sentences: list[Sentence]) -> list[Sentence]:
         if _OF_FORMS.isdisjoint(words):
             result.append(sentence)
             continue
-        if words in (["no"], ["denies"], ["denied"], ["none"], ["negative"]) and result:
-            last = result[-1]
-            if (
-                (last.heading, last.label) == (sentence.heading, sentence.label)
-                and not sentence.opens_item
-                and (len(last.tokens) < 6 or last.tokens[-1].text in ":?")
-            ):
-                _deny([*last.tokens, *sentence.tokens])
-                sentence.tokens[0].is_cue = True
-        if (
-            "|" in words
-            and "yes" in words
-            and "no" in words
-            and words.count("|") < 4
-            and abs(words.index("yes") - words.index("no")) == 2
-        ):
+        if result and _answers_last(words, sentence, result[-1]):
+            _deny([*result[-1].tokens, *sentence.tokens])
+            sentence.tokens[0].is_cue = True
+        if words[-3:] in (["yes", "|", "no"], ["no", "|", "yes"]):
             no_column = _cell(words, frozenset(["no"]))
         for tokens, is_denied in _fields(sentence.tokens, words, no_column):
             start = next((index for index, token in enumerate(tokens) if token.text not in (",", "|")), len(tokens))

@@ -87,10 +87,11 @@ def _guessed_kind(words: list[str]) -> str:
     return kind
 
 # %% ../../../nbs/evidence/read/35_headings.ipynb #bffa7471
-_CARRY_ON = JOINING - {"the", "his", "her", "an", "denies", "denied"} | frozenset(
+_CARRY_ON = JOINING - {"the", "his", "her", "an", "denies", "denied", "at", "in"} | frozenset(
     """reviewed discussed show reveal demonstrates demonstrated today will include significant notable remarkable positive
-    negative unremarkable noncontributory pending given remains consistent suggest suggests - ) ?""".split()
+    negative unremarkable noncontributory pending given remains consistent concerning suggest suggests held - ) ?""".split()
 )
+_BODY_SYSTEMS = ("exam", "exam?", "review of systems")
 
 
 def _is_capitalized(page: Page, start: int, end: int) -> bool:
@@ -101,80 +102,95 @@ def _is_shouted(page: Page, start: int, end: int) -> bool:
     return page.has_case and page.text[page.tokens[start].start : page.tokens[end - 1].end].isupper()
 
 
-def _is_set_off(page: Page, start: int, end: int, kind: str) -> bool:
-    """Whether a name with no colon is a heading."""
-    gap, following = page.gaps[end], page.words[end] if end < len(page.words) else ""
-    opens, is_major = page.gaps[start] >= STOP, kind not in ("minor", "kept") and kind[-1] != "?"
-    if end in page.endings:
-        return (
-            opens
-            and start not in page.bullets
-            and (kind == "title" or (is_major and _is_shouted(page, start, end) and end - start > 1))
+def _is_major(kind: str) -> bool:
+    return kind not in ("minor", "kept") and kind[-1] != "?"
+
+# %% ../../../nbs/evidence/read/35_headings.ipynb #2f5a719a
+def _runs_into_text(page: Page, start: int, end: int, kind: str, section: str) -> bool:
+    """Whether a name is a heading, though it has neither a colon nor a line break after it."""
+    following, opens = page.words[end], page.gaps[start] >= STOP
+    if kind == "minor":  # "Heart Failure" is no label, so only where body systems are listed
+        is_expected = section in _BODY_SYSTEMS or (
+            section == "past history" and page.words[start] in ("medical", "surgical")
         )
-    if page.bullets.get(start) == "-" or (not following and kind != "title"):
+        is_capital = page.written(start).istitle() and page.written(end).istitle()
+        return is_expected and opens and page.is_flat and is_capital and following not in _CARRY_ON
+    if not opens and (page.words[start - 1] in _QUALIFIERS or not _is_major(kind) or not page.is_flat):
         return False
-    if gap >= LINE:
-        is_bare = page.words[start] in ("all", "pe", "ap", "cc", "vs") and kind[-1] == "?"
-        return not is_bare and (
-            opens or (is_major and _is_shouted(page, start, end)) or (page.gaps[start] == WEAK and is_major)
-        )
-    if following in ("-", "|", "=") and opens:
-        return is_major or kind == "minor" or page.is_flat
     if not page.has_case:
-        return opens and (is_major or gap == WEAK) and following not in _CARRY_ON and (page.is_flat or gap == WEAK)
-    is_next_new = not page.written(end)[0].islower() and following not in (",", "/", "(", ")", "&", "-")
-    if _is_shouted(page, start, end) and len("".join(page.words[start:end])) > 2 and kind != "minor":
-        if opens:
-            return is_next_new and following not in _CARRY_ON - {"at", "on", "in", "for", "as", "to", "per"}
+        is_likely = _is_major(kind) or following in ("the", "examination", "patient")
+        is_run_together = page.is_flat and (len(page.text) > 400 or ":" not in page.words)
         return (
-            is_major
-            and is_next_new
-            and page.is_flat
-            and page.words[start - 1] not in JOINING
+            is_run_together
+            and is_likely
+            and (opens or end - start > 1 or kind == "plan")
             and following not in _CARRY_ON
         )
-    is_word = page.written(end).istitle() or not kind.endswith("?")
-    return (
-        opens
-        and page.is_flat
-        and is_next_new
-        and is_word
-        and (kind != "minor" or page.written(end).istitle())
-        and following not in _CARRY_ON
-        and _is_capitalized(page, start, start + 1)
-        and not is_condition(following) | (kind == "minor")
-    )
+    if page.written(end)[0].islower() or following in ",/()&-":
+        return False
+    if _is_shouted(page, start, end) and (end - start > 1 or len(page.words[start]) > 2):
+        return following not in _CARRY_ON or (opens and page.written(end).istitle())
+    is_capital = page.written(start)[0].isupper() and (page.written(end).istitle() or _is_major(kind))
+    return page.is_flat and is_capital and following not in _CARRY_ON and (opens or page.gaps[start] == WEAK)
+
+# %% ../../../nbs/evidence/read/35_headings.ipynb #7884bff9
+def _is_set_off(page: Page, start: int, end: int, kind: str, section: str) -> bool:
+    """Whether a name with no colon is a heading."""
+    opens, is_major = page.gaps[start] >= STOP, _is_major(kind)
+    if end in page.endings or end == len(page.words):
+        is_plain = _is_shouted(page, start, end) and page.words[start] != "allergies"
+        return opens and start not in page.bullets and (kind == "title" or (is_major and is_plain))
+    if page.bullets.get(start) == "-":
+        return False
+    if page.gaps[end] >= LINE:
+        if page.words[start:end] in (["all"], ["pe"], ["ap"], ["vs"], ["fh"]):
+            return False
+        if opens or page.gaps[start] == WEAK:
+            return opens or is_major or (page.is_flat and kind != "minor")
+        return (
+            is_major and page.is_flat and page.words[start - 1] not in _QUALIFIERS and page.written(start)[0].isupper()
+        )
+    if page.words[end] in ("-", "|", "=") and opens:
+        return (
+            kind != "minor"
+            or section in _BODY_SYSTEMS
+            or page.words[start] in ("primary", "secondary", "problem", "axis")
+        )
+    return _runs_into_text(page, start, end, kind, section)
 
 # %% ../../../nbs/evidence/read/35_headings.ipynb #9c6d5f0b
 _SOAP = {"s": "present illness", "o": "exam", "a": "assessment", "p": "plan"}
-_QUALIFIERS = JOINING - {",", "(", "denied"} | {"following", "differential", "a", "-", "no"}
+_QUALIFIERS = JOINING - {",", "(", "denied"} | {"following", "differential", "initial", "a", "past", "-"}
 
 
-def _may_start(page: Page, start: int, end: int, kind: str) -> bool:
+def _may_start(page: Page, start: int, end: int, kind: str, section: str) -> bool:
     """Whether a name before a colon starts where it seems to."""
-    if page.gaps[start] >= STOP or page.words[start - 1] == ":":
-        return True
     last = page.words[start - 1]
-    if page.has_case:
-        if _is_shouted(page, start, end) and not _is_shouted(page, start - 1, start):
-            return last != "/"
-        if not page.written(start)[0].isupper():
-            return page.gaps[start] == WEAK and last not in JOINING
-    if last in _QUALIFIERS and not (last in ("no", "-") and kind != "minor"):
+    if page.gaps[start] >= STOP or last == ":":
+        return True
+    if _is_shouted(page, start, end) and not _is_shouted(page, start - 1, start):
+        return last != "/"
+    if page.has_case and not page.written(start)[0].isupper():
+        return page.gaps[start] == WEAK and last not in JOINING
+    if last in _QUALIFIERS:
         return False
-    is_apart = page.has_case and not page.written(start - 1)[0].isupper()
-    return is_apart or page.gaps[start] == WEAK or kind != "minor" and (kind[-1] != "?" or page.is_flat)
+    if page.gaps[start] == WEAK or (page.has_case and not page.written(start - 1)[0].isupper()):
+        return True
+    return section in _BODY_SYSTEMS and last != "," if kind == "minor" else _is_major(kind) or page.is_flat
 
 
-def _soap_letters(page: Page, colons: list[int]) -> set[int]:
+def _soap_letters(page: Page) -> set[int]:
+    words = page.words
+    found = {index for index, word in enumerate(words[:-1]) if word in _SOAP and words[index + 1] == ":"}
     found = {
-        colon - 1
-        for colon in colons
-        if page.words[colon - 1] in _SOAP
-        and (page.gaps[colon - 1] or (page.is_flat and page.words[colon - 2] not in ("hepatitis", "vitamin", "&", "/")))
+        at
+        for at in found
+        if page.gaps[at] or (page.is_flat and words[at - 1] not in ("hepatitis", "vitamin", "&", "/"))
     }
-    letters = {page.words[index] for index in found}
-    return found if len(letters) > 1 or letters == {"a"} and "q" not in page.words else set()
+    letters = {words[index] for index in found}
+    is_soap = len(letters) > 1 or (letters == {"a"} and "q" not in words and "b" not in words)
+    # "P: 72" is a pulse.
+    return {at for at in found if is_soap and not (words[at] == "p" and "".join(words[at + 2 : at + 3]).isdigit())}
 
 # %% ../../../nbs/evidence/read/35_headings.ipynb #1940d9b5
 class Heading(NamedTuple):
@@ -185,66 +201,82 @@ class Heading(NamedTuple):
     body: int  # past its colon
     kind: str
     is_shouted: bool  # in capitals, in a note that is not
+    is_listed: bool = True  # or its kind is a guess
 
 
 _LONGEST = 8  # tokens in a label
 
 
-def _heading_at(page: Page, start: int, is_soap: bool) -> Heading | None:
-    words = page.words
-    known = [(start + 1, _SOAP[words[start]])] if is_soap else _known(page, start)
-    for end, kind in known:
-        if words[end : end + 1] == [":"] and _may_start(page, start, end, kind):
-            return Heading(start, end, end + 1, kind, _is_shouted(page, start, end))
-    colon = 0
-    if page.gaps[start] >= STOP:
-        for index in range(start + 1, min(start + _LONGEST + 1, len(words))):
-            if page.gaps[index] >= STOP or words[index] == ":":
-                colon = index if page.gaps[index] < STOP else 0
-                break
-    guess = _guessed_kind(words[start:colon]) if colon else ""
-    for end, kind in known:
-        if _is_set_off(page, start, end, kind) and not (
-            guess and page.gaps[end] < WEAK and _is_shouted(page, start, colon)
-        ):
-            return Heading(
-                start, end, end + (words[end : end + 1] in (["-"], ["|"], ["="])), kind, _is_shouted(page, start, end)
-            )
-    if not colon:
-        return None
-    for inner in range(start + 1, colon):
-        if any(
-            end == colon
-            and _may_start(page, inner, end, kind)
-            and (not guess or kind[-1] != "?" and inner + 1 < colon or not _is_capitalized(page, start, colon))
-            for end, kind in _known(page, inner)
-        ):
-            return None
-    return Heading(start, colon, colon + 1, guess, _is_shouted(page, start, colon))
-
-
-def find_headings(page: Page) -> Iterator[Heading]:
-    """The headings and labels of a page, in order."""
-    first_words, done = _names().first_words, 0
-    letters = _soap_letters(page, [index for index, word in enumerate(page.words) if word == ":" and index])
-    for index, (word, gap) in enumerate(zip(page.words, page.gaps, strict=False)):
-        if index < done or not (gap >= STOP or word in first_words or index in letters):
-            continue
-        if not gap and page.has_case and page.text[page.tokens[index].start].islower():
-            continue
-        if heading := _heading_at(page, index, index in letters) or _unknown_line(page, index):
-            yield heading
-            done = heading.body
-            if heading.kind not in ("", "kept"):
-                page.gaps[done] = max(page.gaps[done], STOP)
+def _colon(page: Page, start: int) -> int:
+    """The colon that ends a label at the start of a sentence, or 0."""
+    if page.gaps[start] < STOP or ":" not in (ahead := page.words[start + 1 : start + _LONGEST + 1]):
+        return 0
+    colon = start + 1 + ahead.index(":")
+    is_clock = (
+        page.words[colon - 1].isdigit() and page.text[page.tokens[colon].end : page.tokens[colon].end + 1].isdigit()
+    )
+    return 0 if is_clock or max(page.gaps[start + 1 : colon + 1]) >= STOP else colon
 
 
 def _unknown_line(page: Page, start: int) -> Heading | None:
     """An unlisted heading with no colon, on a line of its own."""
-    if page.gaps[start] < LINE or page.bullets.get(start, "#") != "#":
+    bullet = page.bullets.get(start, "")
+    if page.gaps[start] < LINE or bullet.strip("#"):
         return None
     end = next((index for index in range(start + 1, min(start + 6, len(page.words))) if page.gaps[index] >= STOP), 0)
     if not end or end in page.endings or not _is_capitalized(page, start, end):
         return None
     kind, is_shouted = _guessed_kind(page.words[start:end]), _is_shouted(page, start, end)
-    return Heading(start, end, end, kind, is_shouted) if (kind and (is_shouted or page.gaps[start] == BLANK)) else None
+    is_heading = (
+        bullet == "##"
+        or (is_shouted and page.gaps[start] == BLANK)
+        or (kind and (is_shouted or page.gaps[start] == BLANK))
+    )
+    return Heading(start, end, end, kind, is_shouted, is_listed=False) if is_heading else None
+
+# %% ../../../nbs/evidence/read/35_headings.ipynb #0dcb9146
+def _heading_at(page: Page, start: int, known: list[tuple[int, str]], section: str) -> Heading | None:
+    words, colon = page.words, _colon(page, start)
+    for end, kind in known:
+        if words[end : end + 1] == [":"] and _may_start(page, start, end, kind, section):
+            return Heading(start, end, end + 1, kind, _is_shouted(page, start, end))
+    guess = _guessed_kind(words[start:colon]) if colon else ""
+    for end, kind in known:
+        is_part = colon and page.gaps[end] < WEAK and (_is_shouted(page, start, colon) or (guess and colon - end == 1))
+        if not is_part and _is_set_off(page, start, end, kind, section):
+            has_mark = words[end : end + 1] in (["-"], ["|"], ["="])
+            return Heading(start, end, end + has_mark, kind, _is_shouted(page, start, end))
+    if not colon:
+        return _unknown_line(page, start)
+    is_one_name = guess and _is_capitalized(page, start, colon)
+    for inner in range(start + 1, colon):  # in "Diabetes ASSESSMENT:", the heading comes later
+        for end, kind in _known(page, inner):
+            if (
+                end == colon
+                and _may_start(page, inner, end, kind, section)
+                and not (is_one_name and _is_qualified(page, inner, kind))
+            ):
+                return None
+    return Heading(start, colon, colon + 1, guess, _is_shouted(page, start, colon), is_listed=False)
+
+
+def _is_qualified(page: Page, start: int, kind: str) -> bool:
+    """Whether the word before a listed name is likely a part of it, as in "Cognitive Assessment"."""
+    return not _is_major(kind) or page.words[start - 1].endswith(("ive", "al", "ic", "y", "ion", "ed"))
+
+# %% ../../../nbs/evidence/read/35_headings.ipynb #bde11c02
+def find_headings(page: Page) -> Iterator[Heading]:
+    """The headings and labels of a page, in order."""
+    first_words, letters, done, section = _names().first_words, _soap_letters(page), 0, ""
+    for index, (word, gap) in enumerate(zip(page.words, page.gaps, strict=False)):
+        if not (gap >= STOP or word in first_words or index in letters) or index < done:
+            continue
+        if not gap and page.has_case and page.text[page.tokens[index].start].islower():
+            continue
+        known = [(index + 1, _SOAP[word])] if index in letters else _known(page, index)
+        if heading := _heading_at(page, index, known, section):
+            yield heading
+            done = heading.body
+            if heading.kind not in ("", "kept"):
+                page.gaps[done] = max(page.gaps[done], STOP)
+                section = section if heading.kind == "minor" else heading.kind

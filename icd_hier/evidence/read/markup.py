@@ -35,7 +35,7 @@ _MARKUP = re.compile(
     rf"|(?P<item><li{_ATTRIBUTES}\s*(?:<p>)?)|(?P<cell></t[dh]>\s*<t[dh]{_ATTRIBUTES})"
     rf"|(?P<line></?(?:{_BLOCKS}|li){_ATTRIBUTES}(?:\r?\n)?|(?:_x000d_|\r)+(?:\n|_x000a_)?|_x000a_|(?:\\r)?\\n|\\r\b)"
     rf"|(?P<inline></?(?:{_INLINE}|t[dh]){_ATTRIBUTES})|(?P<entity>&(?:amp;)?#?\w{{2,8}};)|(?P<tab>\\t)"
-    r"|(?P<ticked>\[ ?[x✓✔] ?\]|\(x\)|<input\b[^<>]{0,200}checked[^<>]{0,200}>)|(?P<unticked>\[[ _]{0,3}\]|\( \)|<input\b[^<>]{0,400}>))",
+    r"|(?P<ticked>\[\s{0,2}[x✓✔]\s{0,2}\]|\(x\)|<input\b[^<>]{0,200}checked[^<>]{0,200}>)|(?P<unticked>\[[\s_]{0,2}\]|\(\s\s?\)|<input\b[^<>]{0,400}>))",
     re.IGNORECASE,
 )
 _REPLACEMENTS = {"hidden": " ", "item": "\n• ", "cell": " | ", "line": "\n", "inline": " ", "tab": "\t"}
@@ -61,18 +61,27 @@ _USUAL = {character: usual for usual, characters in _CHARACTERS.items() for char
 _DECORATION = re.compile(rf"[-=*~]{{3,}}|\*\*|==|(?<=-)-|[{''.join(_USUAL)}]")
 
 
+_LEADER = re.compile(r"\.(?<!\.\.)\.{2,80}(?= ?(?:yes|no|y|n)\b)", re.IGNORECASE)  # "Asthma ..... no"
+
+
 def _undecorated(text: str) -> str:
+    text = _LEADER.sub(lambda found: ":".ljust(len(found[0]), "_"), text)
     return _DECORATION.sub(lambda found: _USUAL.get(found[0]) or "_" * len(found[0]), text)
 
 # %% ../../../nbs/evidence/read/20_markup.ipynb #62262865
 _LOST_BREAK = re.compile(r",(?:(?<=[:,],)|(?<=[:,] ,)|(?<=:  ,)|(?<=\w\w\w\.,)(?<!etc\.,))")
-_COMMA = re.compile(r"(?<!\.\w)[.:,?][ ,]*,|,(?: *,)+|(?<!\d),(?=\S)|,(?=[^\s\d]|\d\d?[.)]\s)")
+_COMMA = re.compile(
+    r"(?<!\.\w)[.:?][ ,]{0,20},|(?!, ,[^\s,]),(?: {0,9},)+|(?<!\d),(?=[^\s,])|,(?=[^\s\d,]|\d\d?[.)]\s)"
+)
+_TIGHT_COMMA = re.compile(r",[^\W\d]")
+_SPACED_COMMA = re.compile(r",(?= (?:[A-Z][a-z]|[-•#] |\d\d?[.)] |[A-Z][A-Z ]{2,40}[:\n]))")
 
 
 def _with_line_breaks(text: str) -> str:
     if "\n" in text.strip() or not _LOST_BREAK.search(text):
         return text
-    return _COMMA.sub(lambda found: found[0].replace(",", "\n"), text)
+    restored = _COMMA.sub(lambda found: found[0].replace(",", "\n"), text)
+    return restored if _TIGHT_COMMA.search(text) else _SPACED_COMMA.sub("\n", restored)
 
 
 def plain(text: str) -> Plain:

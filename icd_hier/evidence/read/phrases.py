@@ -41,24 +41,10 @@ _CONDITIONS = frozenset(
     """pain ache disease disorder syndrome failure injury fracture infection cancer tumor mass ulcer deficiency diabetes asthma
     hypertension depression anxiety obesity gout stroke seizure seizures epilepsy cough fever rash nausea sepsis shock abuse
     dependence apnea reflux migraine migraines headache headaches edema fibrillation sprain strain wound bleed bleeding
-    constipation diarrhea dyspnea fatigue syncope hives htn hld dm cad chf copd ckd gerd osa aki uti mi cva afib""".split()
+    jaundice swelling vomiting dizziness numbness weakness chills wheezing lupus polyp polyps aneurysm
+    bipolar alcoholic hernia stones cyst nodule abscess embolism clot clots attack smoker smoked smoking constipation diarrhea dyspnea fatigue syncope hives htn hld dm cad chf copd ckd gerd osa aki uti mi cva afib""".split()
 )
-_ENDINGS = (
-    "itis",
-    "osis",
-    "emia",
-    "pathy",
-    "algia",
-    "oma",
-    "ism",
-    "uria",
-    "penia",
-    "iasis",
-    "onia",
-    "nia",
-    "tia",
-    "rrhea",
-)
+_ENDINGS = ("itis", "osis", "emia", "pathy", "algia", "oma", "ism", "uria", "penia", "iasis", "nia", "tia", "rrhea")
 
 
 def is_condition(word: str) -> bool:

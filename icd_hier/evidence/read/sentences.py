@@ -7,9 +7,10 @@ __all__ = ['cut_sentences']
 
 # %% ../../../nbs/evidence/read/40_sentences.ipynb #39382c86
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import cast
 
-from .breaks import BLANK, STOP, Page, paginate
+from .breaks import BLANK, LINE, STOP, Page, paginate
 from .document import Document, Section, Sentence
 from .headings import Heading, find_headings
 from .phrases import is_condition
@@ -22,122 +23,177 @@ class _Place:
     is_shouted: bool = False
     label: str = ""
     label_start: int = -1  # the first token under the label
+    label_bullet: str = ""
     first_label: str = ""  # of this section
-    problems: tuple[Section, str, str] | None = None  # the section, heading and bullet of the last list of problems
+    number: int = 0  # of the last numbered item in this section
+    problems: tuple[Section, str, str] | None = None  # the last list of problems: its section, heading and next bullet
 
+    def open(self, section: Section, heading: str, is_shouted: bool = False) -> None:
+        self.section, self.heading, self.is_shouted = section, heading, is_shouted
+        self.label, self.first_label, self.number = "", "", 0
 
+# %% ../../../nbs/evidence/read/40_sentences.ipynb #3fcca4ee
 _DIAGNOSES = ("assessment", "earlier diagnosis", "final diagnosis")
-_REASONING = ("assessment", "plan", "hospital course")
+_PROBLEMS = (*_DIAGNOSES, "plan", "hospital course")
+_MAY_BE_PROBLEMS = ("pe", "all", "fh", "allergies", "allergy", "substance use", "blood loss", "family history", "fhx")
 
 
-def _is_minor(heading: Heading, name: str, place: _Place, bullet: str) -> bool:
-    kind, section = heading.kind, place.section
-    if kind == "minor":
+def _is_minor(page: Page, heading: Heading, name: str, place: _Place) -> bool:
+    kind, section, bullet = heading.kind, place.section, page.bullets.get(heading.start, "")
+    if kind == "minor" or (kind == "exam?" and section == "exam"):
         return True
     if kind == "assessment?" and name.startswith(
         ("primary", "principal", "secondary", "associated", "other", "additional")
     ):
         return section in _DIAGNOSES
-    if kind == "exam?" and section == "exam":
-        return True
-    if kind in ("allergies", "allergies?", "social history?") and section == "review of systems":
-        return not heading.is_shouted and kind != "allergies"
-    if bullet == "-" or (bullet and kind.endswith("?")):
-        return section in (*_REASONING, *_DIAGNOSES, "instructions") and kind not in _DIAGNOSES
-    return False
+    if kind in ("allergies?", "social history?") and section == "review of systems":
+        return not heading.is_shouted
+    if section not in (*_PROBLEMS, "instructions") or kind in _DIAGNOSES or bullet == "##":
+        return False
+    is_aside = (
+        not heading.is_listed
+        and not heading.is_shouted
+        and page.gaps[heading.start] < BLANK
+        and section != "final diagnosis"
+    )
+    return bullet == "-" or (kind.endswith("?") and (bullet.isdigit() or (is_aside and kind != "assessment?")))
 
 # %% ../../../nbs/evidence/read/40_sentences.ipynb #12f94f62
 _RELATIVES = frozenset(
     """mother father mom dad parents sister sisters brother brothers sibling siblings son sons daughter daughters children aunt
-    uncle cousin grandmother grandfather grandparents maternal paternal family relatives""".split()
+    uncle cousin grandmother grandfather grandparents maternal paternal family relatives mgm mgf pgm pgf""".split()
+)
+_LEADS_IN = frozenset(
+    "for of to with following includes include follows negatives positives reaction reactions".split()
 )
 
 
 def _ends_section(page: Page, heading: Heading, place: _Place) -> bool:
-    if place.section not in ("family history", "allergies", *_DIAGNOSES) or heading.start in page.bullets:
+    words, section, bullet = page.words[heading.start : heading.end], place.section, page.bullets.get(heading.start, "")
+    if (
+        section not in ("family history", "allergies", *_DIAGNOSES)
+        or bullet not in ("", "##")
+        or words[-1] in _LEADS_IN
+    ):
         return False
-    words = page.words[heading.start : heading.end]
     if heading.kind == "kept":
-        return place.section not in _DIAGNOSES and words[-1] not in ("negatives", "positives")
-    if any(map(is_condition, words)) or not _RELATIVES.isdisjoint(page.words[heading.start : heading.body + 3]):
+        return section not in _DIAGNOSES
+    if any(map(is_condition, words)) or not _RELATIVES.isdisjoint(page.words[heading.start : heading.body + 4]):
+        return False
+    if page.words[heading.body : heading.body + 1] in (["yes"], ["no"]) and not heading.is_shouted:
         return False
     if heading.is_shouted and place.is_shouted and len("".join(words)) > 5:
-        return True
-    if place.section == "family history":
-        return page.gaps[heading.start] == BLANK or not place.is_shouted
-    return (
-        page.gaps[heading.start] == BLANK
-        and (place.section == "allergies" or page.gaps[heading.body] > STOP)
-        and heading.is_shouted == place.is_shouted
-        and place.section != "assessment"
-    )
+        return section != "assessment" or heading.kind != "minor"
+    is_apart = bullet == "##" or page.gaps[heading.start] == BLANK
+    if section == "family history":
+        return is_apart or not place.is_shouted
+    if section == "allergies":
+        return is_apart or heading.kind == "minor" or not _tells_reaction(page.words[heading.body : heading.body + 4])
+    return is_apart and section != "assessment" and not heading.kind and heading.is_shouted == place.is_shouted
 
 # %% ../../../nbs/evidence/read/40_sentences.ipynb #8c388680
+_REACTIONS = frozenset(
+    """rash hives itching itch pruritus urticaria swelling angioedema anaphylaxis nausea vomiting cough upset diarrhea unknown
+    myalgia myalgias reaction reactions gets causes caused sensitive sensitivity intolerant intolerance tolerate tolerates
+    tolerated to from when with after none no nkda""".split()
+)
+
+
+def _tells_reaction(words: list[str]) -> bool:
+    return any(word in _REACTIONS or word.startswith("allerg") for word in words)
+
+
+def _returns_to_patient(page: Page, start: int, end: int, place: _Place) -> bool:
+    words = page.words[start + (page.words[start] == "the") : end]
+    if place.section == "allergies":
+        return words[:1] in (["he"], ["she"], ["patient"]) and (not _tells_reaction(words) or "presents" in words)
+    is_new = page.gaps[start] == BLANK or words[1:2] in (["presents"], ["comes"], ["complains"])
+    is_patient = words[:1] == ["patient"] or (words[:1] in (["he"], ["she"]) and is_new)
+    return is_patient and _RELATIVES.isdisjoint(words) and "history" not in words and "died" not in words
+
+# %% ../../../nbs/evidence/read/40_sentences.ipynb #2b71ef7f
 def _enter(page: Page, heading: Heading, place: _Place, document: Document) -> int:
     """Move to a heading, and give the first token that is left to read."""
     name = " ".join(page.text[page.tokens[heading.start].start : page.tokens[heading.end - 1].end].lower().split())
-    kind, is_read = heading.kind.rstrip("?"), heading.kind in ("", "kept")
-    if is_read and not _ends_section(page, heading, place):
+    kind, bullet, is_read = heading.kind.rstrip("?"), page.bullets.get(heading.start, ""), heading.kind in ("", "kept")
+    is_item = bullet not in ("", "##") and heading.body > heading.end and page.gaps[heading.body] < LINE
+    if is_item and name in _MAY_BE_PROBLEMS and place.section in (*_PROBLEMS, "past history"):
         return heading.start
-    if _is_minor(heading, name, place, page.bullets.get(heading.start, "")):
-        if (
-            place.section in ("family history", "allergies")
-            and name not in ("medical", "comment", "comments", "note", "notes")
-            and heading.is_shouted
-            and place.is_shouted
-        ):
-            place.section, place.heading = "", name
-        if (
-            name == place.first_label
-            and document.sentences[-1:]
-            and document.sentences[-1].tokens[0] is not page.tokens[place.label_start]
-        ):
-            document.sentences[-1].label = ""  # the name of the next problem
-        place.label, place.label_start, place.first_label = (
-            name,
-            min(heading.body, len(page.tokens) - 1),
-            place.first_label or name,
-        )
+    if (
+        (is_read or kind == "minor")
+        and _ends_section(page, heading, place)
+        and (is_read or place.section not in _DIAGNOSES)
+    ):
+        document.headings.append(name)
+        place.open("", name, heading.is_shouted)
+    if is_read:
+        place.label = place.label if place.section in _PROBLEMS else ""
+        return heading.start
+    if _is_minor(page, heading, name, place):
+        _label(page, heading, name, place, document)
         return heading.body
-    document.headings.append(name)
-    if kind == "title" and name in ("procedure note", "operative note") and document.sentences:
+    if kind == "title" and name in ("procedure note", "operative note") and place.heading:
         kind = "technique"
-    if kind not in ("plan", "results", "medications", "instructions", "exam"):
+    if _is_major_break(heading.kind):
         place.problems = None
-    place.section = cast(Section, "" if is_read or kind in ("other", "title") else kind)
-    place.heading, place.is_shouted, place.label, place.first_label = name, heading.is_shouted, "", ""
-    return heading.start if is_read else heading.body
+    document.headings.append(name)
+    place.open(cast(Section, "" if kind in ("other", "title") else kind), name, heading.is_shouted)
+    return heading.body
+
+
+def _is_major_break(kind: str) -> bool:
+    """Whether a heading is too weighty to stand under one problem."""
+    return kind not in ("plan", "results", "medications", "exam") and not kind.endswith("?")
 
 # %% ../../../nbs/evidence/read/40_sentences.ipynb #b096c671
-def _advance(page: Page, start: int, place: _Place) -> None:
-    """Move to the sentence that starts at a token."""
+def _label(page: Page, heading: Heading, name: str, place: _Place, document: Document) -> None:
+    last = document.sentences[-1] if document.sentences else None
+    if name == place.first_label and last and last.tokens[0].start > page.tokens[place.label_start].start:
+        last.label = ""
+    place.label, place.first_label = name, place.first_label or name
+    place.label_start = min(heading.body, len(page.tokens) - 1)
+    place.label_bullet = page.bullets.get(heading.start, "#" if name[-1].isdigit() else "")
+
+# %% ../../../nbs/evidence/read/40_sentences.ipynb #c8d20266
+def _advance(page: Page, start: int, end: int, place: _Place) -> str:
+    """Move to a sentence, and give its bullet."""
     bullet = page.bullets.get(start, "")
-    if place.label and start != place.label_start:
+    if start == place.label_start:
+        bullet = bullet or place.label_bullet
+    elif place.label and (bullet or page.gaps[start] == BLANK):
         heads_list = place.label_start in page.bullets or place.label.endswith(("issues", "problems", "conditions"))
-        if not heads_list and (bullet or page.gaps[start] == BLANK):
-            place.label = ""
-    if bullet == "#" and place.section in ("assessment", "hospital course"):
-        place.problems = (place.section, place.heading, bullet)
-    elif place.problems and bullet == place.problems[2]:
-        place.section, place.heading, _ = place.problems
-    elif bullet == "#" and place.section in ("", "exam", "results", "medications", "allergies", "family history"):
-        place.section, place.heading = "assessment", ""
+        place.label = place.label if heads_list else ""
+    if place.section in ("family history", "allergies") and _returns_to_patient(page, start, end, place):
+        place.open("", "")
+    if not bullet or bullet in ("-", "##"):
+        return bullet[:1]
+    is_own = bullet.isdigit() and int(bullet) == place.number + 1
+    if place.problems and bullet == place.problems[2] and not is_own and place.section != place.problems[0]:
+        place.open(*place.problems[:2])
+    elif bullet == "#" and place.section in ("", "exam", "results", "medications", "allergies"):
+        place.open("assessment", "")
+    place.number = int(bullet) if bullet.isdigit() else place.number
+    if place.section in ("assessment", "hospital course"):
+        place.problems = (place.section, place.heading, bullet if bullet == "#" else str(place.number + 1))
+    return bullet if bullet == "#" else "1"
 
-
+# %% ../../../nbs/evidence/read/40_sentences.ipynb #e666ceee
 def cut_sentences(page: Page, document: Document) -> None:
     """Give a document the sentences and headings of a page."""
     headings = {heading.start: heading for heading in find_headings(page)}
     starts = sorted({*headings, *(index for index, gap in enumerate(page.gaps) if gap >= STOP)})
     place, done = _Place(), 0
-    for start, end in zip(starts, starts[1:], strict=False):
-        if start in headings:
-            done = _enter(page, headings[start], place, document)
-        start = max(start, done)
+    for first, last in pairwise(starts):
+        if first in headings:
+            done = _enter(page, headings[first], place, document)
+        start, end = max(first, done), last
         while end > start and page.words[end - 1] in (",", "|", "-") and page.words[end - 2] != ":":
             end -= 1
+        while start < end and page.words[start] in (",", ":", "|"):
+            start += 1
         if start < end:
-            _advance(page, start, place)
-            bullet, ending = page.bullets.get(start, ""), page.endings.get(end, "\n" if page.gaps[end] == BLANK else "")
+            bullet = _advance(page, start, end, place)
+            ending = page.endings.get(last, "\n" if page.gaps[last] == BLANK else "")
             document.sentences.append(
                 Sentence(
                     page.tokens[start:end], place.section, place.heading, place.label, bool(bullet), bullet, ending

@@ -18,9 +18,6 @@ from pathlib import Path
 from typing import Any, TextIO
 from zipfile import BadZipFile, ZipFile
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from ..core.errors import UserError, require
 
 # %% ../../nbs/data/22_tables.ipynb #4dd28c54
@@ -31,6 +28,7 @@ MAX_NOTE_CHARACTERS = 1_000_000  # some twenty times MIMIC-IV's longest summary
 _HEADER_WITHIN = 20  # rows
 _LONGEST_LINE = 8 * MAX_NOTE_CHARACTERS  # JSON may spend six characters on one
 _PAST_THE_LIMIT = f"past the limit of {MAX_NOTE_CHARACTERS:,} characters a note."
+_DAMAGED = "is damaged, cut short, or not what its suffix says. Export it again."
 _LARGEST_WORKBOOK = 500  # MB unpacked, as a workbook is read whole
 
 
@@ -54,7 +52,8 @@ def _is_header(cells: Iterable[object], needs: Needs) -> bool:
 
 def _no_header(path: Path, needs: Needs) -> str:
     wanted = " and ".join(" or ".join(f"'{name}'" for name in names) for names in needs)
-    return f"{path.name} needs the columns {wanted}. Rename yours, or name them with options such as --text-column."
+    options = "" if "term" in needs[0] else ", or name them with options such as --text-column"
+    return f"{path.name} needs the columns {wanted}. Rename yours{options}."
 
 
 def _under_header(rows: Iterator[Sequence[Any]], path: Path, needs: Needs) -> Iterator[Row]:
@@ -144,6 +143,9 @@ def _json_lines(path: Path) -> Iterator[Row]:
 
 
 def _batches(path: Path) -> Iterator[Any]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     if table_format(path) == ".feather":
         file = pa.ipc.open_file(path)
         yield from (
@@ -161,10 +163,15 @@ def _batches(path: Path) -> Iterator[Any]:
 
 
 def _columnar(path: Path) -> Iterator[Row]:
+    from pyarrow import ArrowInvalid  # slow to import, and only these two formats need it
+
     rows = (
         batch.rename_columns([column_key(name) for name in batch.schema.names]).to_pylist() for batch in _batches(path)
     )
-    return enumerate(chain.from_iterable(rows), start=1)
+    try:
+        yield from enumerate(chain.from_iterable(rows), start=1)
+    except ArrowInvalid:
+        raise UserError(f"{path.name} {_DAMAGED}") from None
 
 # %% ../../nbs/data/22_tables.ipynb #0d6fbfc0
 def read_rows(path: Path, needs: Needs) -> Iterator[Row]:
@@ -185,5 +192,5 @@ def read_rows(path: Path, needs: Needs) -> Iterator[Row]:
             yield from _under_header(_spreadsheet(path) if kind == ".xlsx" else _delimited(path, needs), path, needs)
     except MemoryError:
         raise UserError(f"A part of {path.name} does not fit in memory. Look for a row {_PAST_THE_LIMIT}") from None
-    except (pa.ArrowInvalid, gzip.BadGzipFile, zlib.error, BadZipFile, EOFError):
-        raise UserError(f"{path.name} is damaged, cut short, or not what its suffix says. Export it again.") from None
+    except (gzip.BadGzipFile, zlib.error, BadZipFile, EOFError):
+        raise UserError(f"{path.name} {_DAMAGED}") from None

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['NEWEST', 'FIRST_DAY', 'LAST_DAY', 'read_code_lists', 'read_conversions', 'build_releases', 'Release', 'release_on',
-           'History', 'history']
+           'shows_month_first', 'parse_day', 'History', 'history']
 
 # %% ../../nbs/icd/18_releases.ipynb #382edc12
 import gzip
@@ -13,6 +13,7 @@ import re
 import tarfile
 import zipfile
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from functools import cache
@@ -21,7 +22,7 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from ..core.errors import UserError
+from ..core.errors import UserError, require
 from ..core.files import project_file, writing
 from ..core.progress import say
 from ..core.scores import Code
@@ -234,6 +235,38 @@ def release_on(day: date | None) -> Release:
     update = f" with the update of {began:%B %Y}" if began.month != 10 else ""
     # The last update changed no code, so the table does not list it.
     return Release(NEWEST.name if day >= _LAST_UPDATE else f"FY{_fiscal_year(day)}{update}", number)
+
+# %% ../../nbs/icd/18_releases.ipynb #946ef1eb
+_TIME = r"(?:[T ,]+\d\d?:\d\d(?::\d\d(?:\.\d+)?)? ?(?:[AP]M)? ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?)?)?"
+_AMERICAN = re.compile(r"(\d\d?)[/-](\d\d?)[/-](\d{4})")
+_LAYOUTS = ["%Y-%m-%d", "%Y/%m/%d", "%B %d %Y", "%b %d %Y", "%d %B %Y", "%d %b %Y", "%d-%b-%Y"]
+
+
+def _without_time(written: str) -> str:
+    return re.sub(f"{_TIME}$", "", " ".join(written[:80].upper().split()), count=1)
+
+
+def shows_month_first(written: str) -> bool:
+    """Whether a date can only be American, as 03/25/2021 can."""
+    found = _AMERICAN.fullmatch(_without_time(written))
+    return bool(found and int(found[1]) <= 12 < int(found[2]))
+
+# %% ../../nbs/icd/18_releases.ipynb #78b28d3c
+def parse_day(written: str | date | None, place: str = "The date", month_first: bool = False) -> date | None:
+    """The day of a date or a timestamp; None for a blank. `place` names it in an error."""
+    if isinstance(written, date):
+        return None if written != written else date(written.year, written.month, written.day)  # pandas has NaT
+    if written is None or written != written or not str(written).strip():
+        return None
+    if found := _AMERICAN.fullmatch(text := _without_time(str(written))):
+        month, day, year = map(int, found.groups())
+        is_clear = month_first or month == day or max(month, day) > 12
+        require(is_clear, f"{place} could have its month or its day first. Write it like 2021-03-04.")
+        text = f"{year}-{month}-{day}"
+    for layout in ["%Y%m%d"] if re.fullmatch(r"\d{8}", text) else _LAYOUTS:
+        with suppress(ValueError):
+            return datetime.strptime(text.replace(",", ""), layout).date()
+    raise UserError(f"{place} is not a day that we can read. Write it like 2021-03-25 or 03/25/2021.")
 
 # %% ../../nbs/icd/18_releases.ipynb #084f0c2c
 class History(NamedTuple):

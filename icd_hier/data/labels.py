@@ -11,14 +11,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import chain
-from typing import Self
-
-import pandas as pd
+from typing import TYPE_CHECKING, Self
 
 from ..core.errors import require
 from ..core.scores import Code
-from .corpus import Corpus
 from ..icd.codes import truncate, undotted
+
+if TYPE_CHECKING:  # coding a note must not wait for pandas
+    import pandas as pd
+
+    from icd_hier.data.corpus import Corpus
 
 # %% ../../nbs/data/21_labels.ipynb #bd2684df
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class LabelSettings:
         require(self.code_length in (0, 3, 4, 5, 6, 7), "Set code_length from 3 to 7, or to 0 for whole codes.")
 
 # %% ../../nbs/data/21_labels.ipynb #9f9ae614
-def charted_codes(notes: pd.DataFrame, procedures: bool) -> list[list[Code]]:
+def charted_codes(notes: "pd.DataFrame", procedures: bool) -> list[list[Code]]:
     """Each note's diagnoses, and its `procedures` if asked."""
     if procedures and "procedures" in notes:
         return [[*diagnoses, *others] for diagnoses, others in zip(notes["codes"], notes["procedures"], strict=True)]
@@ -54,7 +56,7 @@ class LabelSpace:
     barred: Sequence[Code] = ()  # whole codes that do not count, even if their cut form does
 
     @classmethod
-    def fit(cls, corpus: Corpus, settings: LabelSettings) -> Self:
+    def fit(cls, corpus: "Corpus", settings: LabelSettings) -> Self:
         """The label space that `settings` picks from `corpus`."""
         notes = corpus.notes if settings.count_test_notes else corpus.notes[corpus.notes["split"] != "test"]
         charted = charted_codes(notes, settings.procedures)
@@ -85,12 +87,12 @@ class LabelSpace:
         cut, (kept, barred) = truncate(code, self.settings.code_length), self._sets
         return cut if (cut in kept or self.settings.any_code) and code not in barred else None
 
-    def apply(self, corpus: Corpus) -> Corpus:
+    def apply(self, corpus: "Corpus") -> "Corpus":
         """`corpus` with these labels for codes. Notes left with none stay: a code given to them is an error."""
         label, charted = cache(self.label), charted_codes(corpus.notes, self.settings.procedures)
         return corpus.with_codes([list(dict.fromkeys(filter(None, map(label, codes)))) for codes in charted])
 
-    def coverage(self, corpus: Corpus) -> float:
+    def coverage(self, corpus: "Corpus") -> float:
         """The share of the test notes' charted codes that count."""
         charted = list(chain.from_iterable(charted_codes(corpus.split("test"), self.settings.procedures)))
         return sum(self.label(code) is not None for code in charted) / max(len(charted), 1)

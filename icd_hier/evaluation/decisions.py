@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy.special import betaincinv
 
 from ..core.errors import require
 from ..core.scores import Array, CodeLists, Scores
@@ -20,6 +19,8 @@ from .thresholds import best_threshold, cuts
 # %% ../../nbs/evaluation/34_decisions.ipynb #9a0dda45
 def precision_bound(hits: Array, patients: Array, risk: float = 0.05) -> float:
     """A lower bound on the share of `hits`, given the number of each one's patient. It is too high with chance `risk`."""
+    from scipy.special import betaincinv  # slow to import, and coding does not need it
+
     precision = hits.mean()
     independent = len(hits) * precision * (1 - precision)
     clustered = (np.bincount(patients, hits - precision) ** 2).sum()

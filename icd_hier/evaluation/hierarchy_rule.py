@@ -14,7 +14,6 @@ from typing import Self
 import numpy as np
 
 from ..core.scores import Array, CodeLists, Scores
-from .counts import count_errors
 from .thresholds import threshold_for_volume
 from ..icd.catalogue import nearest_listed
 from ..icd.distance import level_penalty
@@ -89,6 +88,7 @@ class HierarchyRule:
     @classmethod
     def fit(cls, scores: Scores, gold: CodeLists, plain_threshold: float) -> Self:
         """Choose the weight and its threshold on validation notes."""
+        from icd_hier.evaluation.counts import count_errors  # it brings pandas, which coding does not need
 
         def judged(lists: CodeLists) -> tuple[float, float]:
             total = count_errors(gold, lists).sum()

@@ -83,7 +83,10 @@ def wrap_width(text: str) -> tuple[int, int]:
 # %% ../../../nbs/evidence/read/30_breaks.ipynb #449ca124
 _MODIFIERS = frozenset(
     """a no non left right bilateral acute chronic mild moderate severe possible probable likely suspected known prior previous
-    recent new type stage grade class essential primary secondary uncontrolled controlled reports takes taking prn - :""".split()
+    recent new type stage grade class essential primary secondary uncontrolled controlled reports takes taking prn - : =""".split()
+)
+_COMMON_CUES = frozenset(
+    "no denies without negative possible probable likely s/p history h/o r/o mother father".split()
 )
 _FIRST_WORDS = frozenset(
     "acute chronic history status mild moderate severe probable possible due seen given follow".split()
@@ -96,7 +99,9 @@ def _opens_line(page: Page, token: Token) -> bool:
         return False
     if word in _OPENERS:
         return page.text[token.end : token.end + 1] != ":"
-    is_ordinary = word in _FIRST_WORDS or is_condition(word) or word.endswith(("ed", "lic", "tic", "mic", "tal"))
+    is_ordinary = word in _FIRST_WORDS or word.endswith(("ed", "lic", "tic", "mic", "tal"))
+    if is_condition(word):  # it may end a name, so we cut only where a cue would reach it
+        is_ordinary = not _COMMON_CUES.isdisjoint(page.words[max(page.opener, len(page.words) - 12) :])
     return is_ordinary and not page.written(-1).istitle() and len(page.text) > _WIDEST
 
 # %% ../../../nbs/evidence/read/30_breaks.ipynb #09b824d5
@@ -168,7 +173,7 @@ def _bullet(page: Page, between: str, token: Token, gap: int) -> str:
         return "-"
     if "#" not in between or token.text == "of":
         return ""
-    if gap >= LINE or "\n" in between:
+    if gap >= LINE or ("\n" in between and not (token.text.isdigit() and len(token.text) > 1)):
         return "##" if "##" in between else "#"
     if token.text.isdigit():
         return "#" if gap == STOP and len(token.text) == 1 else ""

@@ -83,11 +83,11 @@ def _opens_statement(clauses: _Clauses, start: int) -> bool:
     item = list(takewhile(lambda word: word != ",", clauses.words[start : start + 5]))
     if not item:
         return False
-    return (
-        item[0] in clauses.cues.words("@new")
-        or item[0].isdigit()
-        or not clauses.cues.words("@goes_on").isdisjoint(item)
+    cues = clauses.cues
+    has_verb = not cues.words("@verb").isdisjoint(item) and cues.words("@seen").isdisjoint(
+        clauses.words[start : start + 7]
     )
+    return has_verb or item[0] in cues.words("@new") or item[0].isdigit() or not cues.words("@goes_on").isdisjoint(item)
 
 
 def _ends_at_joint(clauses: _Clauses, index: int, effect: Effect, is_closed: bool) -> bool:
@@ -125,14 +125,19 @@ def _forward(clauses: _Clauses, start: int, effect: Effect) -> bool:
     joints, ors = cues.words("@joint"), cues.words("@or")
     governed, depth, is_paused, is_closed, is_open = [], 0, False, False, False
     first = start + (words[start : start + 1] == ["that"])  # the subject of "denies that he has" stops nothing
+    verbs = (
+        cues.words("@verb") if words[start - 1 : first] in (["no"], ["without"]) else frozenset()
+    )  # these govern a noun
     for index in range(start, len(words)):
         word = words[index]
+        if word in verbs:
+            break
         if cue := clauses.starts.get(index):
             if index > first and _stops(cue, kind) and (scope != "rest" or kind != "hypothetical"):
                 break
             # A cue of the same kind takes over, which keeps the work linear.
             if any(other.kind == kind for other in cue.effects) and (
-                index - start > _FURTHEST or (effect in cue.effects and not depth and scope != "rest")
+                index - start > _FURTHEST or (effect in cue.effects and not depth)
             ):
                 break
             is_paused |= (
@@ -219,6 +224,11 @@ def _vaccines(clauses: _Clauses, cue: Cue) -> list[Token]:
 def _chosen_scope(clauses: _Clauses, cue: Cue, scope: str) -> str:
     words, cues = clauses.words, clauses.cues
     before = words[cue.start - 1] if cue.start else ""
+    scope, _, needed = scope.partition(" if ")
+    if needed and cues.words(needed).isdisjoint(words[max(cue.start - 12, 0) : cue.start]):
+        return "nothing"
+    if scope.startswith("back") and not before and words[cue.end : cue.end + 1] == [":"]:
+        return "list"
     if scope == "short list" and words[cue.start] == "no":
         is_first = (
             before in ("", ":") or before in cues.words("@be") or before.endswith(("ed", "als", "ows", "rts", "tes"))

@@ -7,7 +7,7 @@ __all__ = ['Effect', 'Cues', 'load_cues', 'Cue', 'find_cues']
 
 # %% ../../../nbs/evidence/read/44_cues.ipynb #209bbd05
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from .phrases import is_condition, phrases, rows
@@ -42,6 +42,7 @@ class _Node:
 class Cues(NamedTuple):
     """The cues of one language."""
 
+    language: str
     root: _Node
     classes: dict[str, frozenset[str]]
     keys: dict[str, tuple[str, ...]]  # a word, and the classes that it is in
@@ -64,7 +65,7 @@ def load_cues(language: str) -> Cues:
             effect = Effect(kind, scope)
             root.waiting += [(words, effect) for words in phrases(pattern)]
     first = root.grown().branches
-    return Cues(root, classes, keys, frozenset(first).union(*(classes.get(name, ()) for name in first)))
+    return Cues(language, root, classes, keys, frozenset(first).union(*(classes.get(name, ()) for name in first)))
 
 # %% ../../../nbs/evidence/read/44_cues.ipynb #67e1699e
 class Cue(NamedTuple):
@@ -75,27 +76,34 @@ class Cue(NamedTuple):
     effects: list[Effect]
 
 
-def _keys(word: str, cues: Cues) -> tuple[str, ...]:
+@lru_cache(maxsize=20_000)
+def _keys(word: str, language: str) -> tuple[str, ...]:
     if word.isdigit():
         return (word, "@number", "@year") if len(word) == 4 and "1930" < word < "2060" else (word, "@number")
-    keys = cues.keys.get(word) or (word,)
+    keys = load_cues(language).keys.get(word, (word,))
     return (*keys, "@condition") if is_condition(word) else keys
 
 
 def _longest(words: list[str], start: int, cues: Cues) -> Cue | None:
     nodes, found = [cues.root], None
-    for index in range(start, min(start + 12, len(words))):
-        keys = _keys(words[index], cues)
-        reached = [node.branches[key] for node in nodes for key in keys if key in node.branches]
-        effects = [effect for node in reached for effect in (node.grown() if node.waiting else node).effects]
-        if effects:
-            found = Cue(start, index + 1, effects)
-        nodes = reached + nodes if index > start and "@filler" in keys else reached
-        if not nodes:
+    for end, word in enumerate(words[start : start + 12], start + 1):
+        keys = _keys(word, cues.language)
+        reached = nodes[:] if "@filler" in keys and end > start + 1 else []
+        for node in nodes:
+            for key in keys:
+                if child := node.branches.get(key):
+                    reached.append(child.grown() if child.waiting else child)
+                    if child.effects:
+                        found = Cue(
+                            start,
+                            end,
+                            [*found.effects, *child.effects] if found and found.end == end else child.effects,
+                        )
+        if not (nodes := reached):
             break
     return found
 
-
+# %% ../../../nbs/evidence/read/44_cues.ipynb #04122ca2
 def find_cues(words: list[str], cues: Cues) -> list[Cue]:
     """The cues in a sentence, in order."""
     found, done, first_words = [], 0, cues.first_words

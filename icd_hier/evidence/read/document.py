@@ -94,6 +94,7 @@ class Document:
 # %% ../../../nbs/evidence/read/10_document.ipynb #076a237c
 _LETTERS = r"[^\W_][^\W_]*(?:[\u0300-\u036f]+[^\W_]*)*"
 _TOKEN = re.compile(
+    r"[a-z]{2,}(?=[ ,.\n])|"  # most words, quickly
     rf"[a-z]\d[0-9a-z]\.\d?[0-9a-z]{{1,4}}\b(?<!\.[a-wyz][a-z]{{3}})|\d+\.\d+|[a-z]/[a-z]\b(?!/)|w/(?!\w)|{_LETTERS}(?:['’][a-z]{{1,2}}\b)?"
     r"|[,:()\[\]/+&%?<>=|☐☒]|(?<!\w)[-–—]|[-–—](?!\w)",
     re.IGNORECASE,
@@ -111,4 +112,5 @@ def folded(written: str) -> str:
 def tokenize(text: str, start: int = 0, end: int | None = None) -> Iterator[Token]:
     """The tokens of `text[start:end]`."""
     for found in _TOKEN.finditer(text, start, len(text) if end is None else end):
-        yield Token(found.start(), found.end(), folded(found[0]))
+        written = found[0]
+        yield Token(found.start(), found.end(), written.lower() if written.isascii() else folded(written))

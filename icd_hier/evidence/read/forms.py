@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from .document import Sentence, Token, tokenize
+from .phrases import is_condition
 
 # %% ../../../nbs/evidence/read/42_forms.ipynb #ddcbcd81
 _NO = frozenset("no n none neg negative denies denied absent never false nil nope - niega negativo".split())
@@ -101,6 +102,8 @@ def _cell(words: list[str], wanted: frozenset[str]) -> int:
 def _fields(tokens: list[Token], words: list[str], no_column: int) -> Iterator[Field]:
     if no_column >= 0 and (column := _cell(words, frozenset("x☒"))) >= 0:
         return iter([(tokens[: words.index("|")], column == no_column)])
+    if words[0] == "n" and len(words) < 5 and is_condition(words[-1]):  # "N Diabetes"
+        return iter([(tokens, True)])
     return _answered(tokens, words) if _BOXES.isdisjoint(words) else _boxed(tokens, words)
 
 # %% ../../../nbs/evidence/read/42_forms.ipynb #f03d1a57

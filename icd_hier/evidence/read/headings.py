@@ -113,18 +113,17 @@ def _runs_into_text(page: Page, start: int, end: int, kind: str, section: str) -
         is_expected = section in _BODY_SYSTEMS or (
             section == "past history" and page.words[start] in ("medical", "surgical")
         )
-        is_capital = page.written(start).istitle() and page.written(end).istitle()
+        is_capital = page.written(start).istitle() and page.written(end)[0].isupper()
         return is_expected and opens and page.is_flat and is_capital and following not in _CARRY_ON
-    if not opens and (page.words[start - 1] in _QUALIFIERS or not _is_major(kind) or not page.is_flat):
+    stands_out = _is_shouted(page, start, end) and not _is_shouted(page, start - 1, start) if not opens else True
+    if not opens and (page.words[start - 1] in _QUALIFIERS or not page.is_flat or not (_is_major(kind) or stands_out)):
         return False
     if not page.has_case:
         is_likely = _is_major(kind) or following in ("the", "examination", "patient")
         is_run_together = page.is_flat and (len(page.text) > 400 or ":" not in page.words)
+        is_placed = opens or (end - start > 1 and kind != "medications") or page.words[start] in ("plan", "assessment")
         return (
-            is_run_together
-            and is_likely
-            and (opens or end - start > 1 or kind == "plan")
-            and following not in _CARRY_ON
+            is_run_together and is_likely and is_placed and (following not in _CARRY_ON or kind == "review of systems")
         )
     if page.written(end)[0].islower() or following in ",/()&-":
         return False
@@ -145,12 +144,17 @@ def _is_set_off(page: Page, start: int, end: int, kind: str, section: str) -> bo
     if page.gaps[end] >= LINE:
         if page.words[start:end] in (["all"], ["pe"], ["ap"], ["vs"], ["fh"]):
             return False
-        if opens or page.gaps[start] == WEAK:
-            return opens or is_major or (page.is_flat and kind != "minor")
-        return (
-            is_major and page.is_flat and page.words[start - 1] not in _QUALIFIERS and page.written(start)[0].isupper()
-        )
-    if page.words[end] in ("-", "|", "=") and opens:
+        if opens or not page.written(start)[0].isupper():
+            return opens
+        if page.gaps[start] == WEAK:
+            return is_major or (page.is_flat and kind != "minor")
+        is_apart = _is_shouted(page, start, end) or end - start > 1 or not page.written(start - 1).istitle()
+        return is_major and page.is_flat and page.words[start - 1] not in _QUALIFIERS and is_apart
+    if (
+        page.words[end] in ("-", "|", "=")
+        and opens
+        and page.words[end + 1 : end + 3] not in (["yes", "|"], ["no", "|"])
+    ):
         return (
             kind != "minor"
             or section in _BODY_SYSTEMS
@@ -242,7 +246,10 @@ def _heading_at(page: Page, start: int, known: list[tuple[int, str]], section: s
             return Heading(start, end, end + 1, kind, _is_shouted(page, start, end))
     guess = _guessed_kind(words[start:colon]) if colon else ""
     for end, kind in known:
-        is_part = colon and page.gaps[end] < WEAK and (_is_shouted(page, start, colon) or (guess and colon - end == 1))
+        is_one_style = (
+            colon and page.gaps[end] < WEAK and _is_shouted(page, start, end) == _is_shouted(page, start, colon)
+        )
+        is_part = is_one_style and (not _is_major(kind) or (guess and not _known(page, end)))  # of a longer label
         if not is_part and _is_set_off(page, start, end, kind, section):
             has_mark = words[end : end + 1] in (["-"], ["|"], ["="])
             return Heading(start, end, end + has_mark, kind, _is_shouted(page, start, end))

@@ -61,10 +61,12 @@ _USUAL = {character: usual for usual, characters in _CHARACTERS.items() for char
 _DECORATION = re.compile(rf"[-=*~]{{3,}}|\*\*|==|(?<=-)-|[{''.join(_USUAL)}]")
 
 
+_BRACKETED = re.compile(r"^( {0,8})\[([A-Z][A-Za-z /&]{3,40})\](?!:)", re.MULTILINE)  # a heading
 _LEADER = re.compile(r"\.(?<!\.\.)\.{2,80}(?= ?(?:yes|no|y|n)\b)", re.IGNORECASE)  # "Asthma ..... no"
 
 
 def _undecorated(text: str) -> str:
+    text = _BRACKETED.sub(r"\1 \2:", text) if "[" in text else text
     text = _LEADER.sub(lambda found: ":".ljust(len(found[0]), "_"), text)
     return _DECORATION.sub(lambda found: _USUAL.get(found[0]) or "_" * len(found[0]), text)
 

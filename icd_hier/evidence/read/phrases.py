@@ -35,7 +35,7 @@ def rows(table: str) -> list[list[str]]:
 JOINING = frozenset(
     """of for to in on at by from with without and or nor the an his her their my your any as but than that which who is was
     are were has have had be been not about into including include includes denies denied shows showed revealed reveals per
-    versus vs w/ w/o s/p h/o r/o c/o c/b , / & ( [ de del la el los las con sin y en por para que un una""".split()
+    he she they we versus vs w/ w/o s/p h/o r/o c/o c/b , / & ( [ de del la el los las con sin y en por para que un una""".split()
 )
 _CONDITIONS = frozenset(
     """pain ache disease disorder syndrome failure injury fracture infection cancer tumor mass ulcer deficiency diabetes asthma

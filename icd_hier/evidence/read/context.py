@@ -133,7 +133,11 @@ def _forward(clauses: _Clauses, start: int, effect: Effect) -> bool:
         if word in verbs:
             break
         if cue := clauses.starts.get(index):
-            if index > first and _stops(cue, kind) and (scope != "rest" or kind != "hypothetical"):
+            if (
+                (index > first or word in ("because", "but", "so"))
+                and _stops(cue, kind)
+                and (scope != "rest" or kind != "hypothetical")
+            ):
                 break
             # A cue of the same kind takes over, which keeps the work linear.
             if any(other.kind == kind for other in cue.effects) and (
@@ -233,11 +237,11 @@ def _chosen_scope(clauses: _Clauses, cue: Cue, scope: str) -> str:
         is_first = (
             before in ("", ":") or before in cues.words("@be") or before.endswith(("ed", "als", "ows", "rts", "tes"))
         )
-        return (
-            "list"
-            if is_first or (before in (",", "and") and clauses.sentence.section not in _LISTS_OF_DIAGNOSES)
-            else scope
+        earlier = words[max(cue.start - 5, 0) : cue.start]
+        is_aside = clauses.sentence.section in _LISTS_OF_DIAGNOSES or (
+            any(map(is_condition, earlier)) and "no" not in earlier
         )
+        return "list" if is_first or (before in (",", "and") and not is_aside) else scope
     if scope == "rest" and before == "," and words[cue.start] in ("family", "fh", "fhx"):
         return "phrase"  # one item of the patient's own list
     first, _, second = scope.partition(" else ")
@@ -270,7 +274,7 @@ def _apply(clauses: _Clauses, cue: Cue, effect: Effect) -> Effect | None:
         _give(governed, kind)
         is_open = governed[-1] is tokens[-1]
     elif scope == "word":
-        _give(tokens[cue.end : cue.end + 1], kind)
+        _give(tokens[cue.end : cue.end + (3 if words[cue.end + 1 : cue.end + 2] == ["or"] else 1)], kind)
     elif scope.startswith("back"):
         governed = tokens[_backward(clauses, cue.start, Effect(kind, scope)) : cue.start]
         _give(

@@ -13,7 +13,7 @@ from .document import Sentence, Token, tokenize
 from .phrases import is_condition
 
 # %% ../../../nbs/evidence/read/42_forms.ipynb #ddcbcd81
-_NO = frozenset("no n none neg negative denies denied absent never false nil nope - niega negativo".split())
+_NO = frozenset("no n none neg negative denies denied absent never false nil nope n/a 0 - niega negativo".split())
 _YES = frozenset("yes y pos positive present true + si".split())
 _ANSWERS = _NO | _YES
 _PARTING = frozenset(":-=?|([")
@@ -25,6 +25,8 @@ def _answer_ends(words: list[str], index: int) -> bool:
     """Whether a yes or no stands alone, and does not open a phrase such as "no wheeze"."""
     following = words[index + 1 : index + 8]
     if not following or following[0] in (",", "|", ")", "]"):
+        return True
+    if following[0] in ("reported", "noted", "known", "seen", "today", "currently", "now") and words[index] != "no":
         return True
     if words[index] in ("yes", "none") and following[0] not in ("of", "-"):
         return words[index - 1] != "(" and ":" in following
@@ -55,7 +57,7 @@ def _answered(tokens: list[Token], words: list[str]) -> Iterator[Field]:
             or (signs_lead and word in "+-" and words[index - 1] == "(")
         ):
             continue
-        is_parted = words[index - 1] in _PARTING and index - 1 > start
+        is_parted = words[index - 1] in (":" if word == "0" else _PARTING) and index - 1 > start
         if (is_parted and _answer_ends(words, index)) or (not is_parted and _is_bare_answer(words, start, index)):
             end = index + 1 + (words[index + 1 : index + 2] in ([")"], ["]"]))
             tokens[index].is_cue = True
@@ -116,7 +118,7 @@ def _deny(tokens: list[Token], is_to_do: bool = False) -> None:
 
 
 def _answers_last(words: list[str], sentence: Sentence, last: Sentence) -> bool:
-    if len(words) > 1 or words[0] not in _NO or sentence.opens_item or last.ending == ".":
+    if len(words) > 1 or words[0] not in _NO - {"0", "-"} or sentence.opens_item or last.ending == ".":
         return False
     is_question = len(last.tokens) < 6 or last.tokens[-1].text in ":?"
     return (

@@ -87,7 +87,20 @@ def _guessed_kind(words: list[str]) -> str:
     return kind
 
 # %% ../../../nbs/evidence/read/35_headings.ipynb #bffa7471
-_CARRY_ON = JOINING - {"the", "his", "her", "an", "denies", "denied", "at", "in"} | frozenset(
+_CARRY_ON = JOINING - {
+    "he",
+    "she",
+    "they",
+    "we",
+    "the",
+    "his",
+    "her",
+    "an",
+    "denies",
+    "denied",
+    "at",
+    "in",
+} | frozenset(
     """reviewed discussed show reveal demonstrates demonstrated today will include significant notable remarkable positive
     negative unremarkable noncontributory pending given remains consistent concerning suggest suggests held - ) ?""".split()
 )
@@ -121,7 +134,7 @@ def _runs_into_text(page: Page, start: int, end: int, kind: str, section: str) -
     if not page.has_case:
         is_likely = _is_major(kind) or following in ("the", "examination", "patient")
         is_run_together = page.is_flat and (len(page.text) > 400 or ":" not in page.words)
-        is_placed = opens or (end - start > 1 and kind != "medications") or page.words[start] in ("plan", "assessment")
+        is_placed = opens or (end - start > 1 and kind != "medications") or page.words[start] == "plan"
         return (
             is_run_together and is_likely and is_placed and (following not in _CARRY_ON or kind == "review of systems")
         )
@@ -247,7 +260,10 @@ def _heading_at(page: Page, start: int, known: list[tuple[int, str]], section: s
     guess = _guessed_kind(words[start:colon]) if colon else ""
     for end, kind in known:
         is_one_style = (
-            colon and page.gaps[end] < WEAK and _is_shouted(page, start, end) == _is_shouted(page, start, colon)
+            colon
+            and page.gaps[end] < WEAK
+            and words[end] != "-"
+            and _is_shouted(page, start, end) == _is_shouted(page, start, colon)
         )
         is_part = is_one_style and (not _is_major(kind) or (guess and not _known(page, end)))  # of a longer label
         if not is_part and _is_set_off(page, start, end, kind, section):

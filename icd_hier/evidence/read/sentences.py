@@ -82,11 +82,12 @@ def _ends_section(page: Page, heading: Heading, place: _Place) -> bool:
         return False
     if page.words[heading.body : heading.body + 1] in (["yes"], ["no"]) and not heading.is_shouted:
         return False
-    if heading.is_shouted and place.is_shouted and len("".join(words)) > 5:
+    if heading.is_shouted and place.is_shouted and (len("".join(words)) > 5 or heading.kind == "minor"):
         return section != "assessment" or heading.kind != "minor"
     is_apart = bullet == "##" or page.gaps[heading.start] == BLANK
     if section == "family history":
-        return is_apart or not place.is_shouted
+        is_organ = heading.kind == "minor" and words[0] not in ("general", "gen", "heent", "constitutional")
+        return is_apart or not (place.is_shouted or is_organ)
     if section == "allergies":
         return is_apart or heading.kind == "minor" or not _tells_reaction(page.words[heading.body : heading.body + 4])
     return is_apart and section != "assessment" and not heading.kind and heading.is_shouted == place.is_shouted

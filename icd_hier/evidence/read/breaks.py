@@ -146,6 +146,8 @@ def _is_number(page: Page, token: Token, gap: int, previous: int) -> bool:
     if last == ":":
         following = page.text[token.end + 1 : token.end + 40].split()
         return number == 1 and bool(following) and not following[0].endswith(":")
+    if page.text[token.end] == ")" and "(" in page.words[-6:]:
+        return False
     if number == 1:  # after a heading that has lost its line
         return (
             page.is_flat

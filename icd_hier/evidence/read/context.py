@@ -113,7 +113,11 @@ def _ends_at(clauses: _Clauses, start: int, index: int, effect: Effect, is_close
     word, scope = clauses.words[index], effect.scope
     if word in ("-", ":", "|"):
         is_range = word == "-" and clauses.words[index - 1][-1] in "0123456789%" and effect.kind != "history"
-        return index > start and not is_range and not (scope == "list" and (word == ":" or index == start + 1))
+        return (
+            index > start
+            and not is_range
+            and not (scope == "list" and (word == ":" or effect.kind == "allergy" or index == start + 1))
+        )
     if word == "for":  # "not on warfarin for atrial fibrillation"
         return scope == "alone" and index > start
     return (index == start and scope != "list") or _ends_at_joint(clauses, index, effect, is_closed)
@@ -187,7 +191,11 @@ def _backward(clauses: _Clauses, end: int, effect: Effect) -> int:
         and (words[start - 1] in _MARKS or words[start - 1] in cues.words("@filler"))
     ):
         start -= 1
-    edges = {"back near": cues.words("@link") | _MARKS, "back list": frozenset(":("), "back phrase": _MARKS}.get(scope)
+    edges = {
+        "back near": cues.words("@link") | _MARKS,
+        "back list": cues.words("@verb" if kind != "family" else "") | {":", "(", ")", "that"},
+        "back phrase": _MARKS,
+    }.get(scope)
     edges = edges or _MARKS | cues.words("@and") | (
         cues.words("@with") if kind in ("denied", "uncertain") else frozenset()
     )
@@ -241,6 +249,8 @@ def _chosen_scope(clauses: _Clauses, cue: Cue, scope: str) -> str:
         is_aside = clauses.sentence.section in _LISTS_OF_DIAGNOSES or (
             any(map(is_condition, earlier)) and "no" not in earlier
         )
+        if words[0] in ("while", "although", "though", "despite", "since", "because", "given"):
+            return scope
         return "list" if is_first or (before in (",", "and") and not is_aside) else scope
     if scope == "rest" and before == "," and words[cue.start] in ("family", "fh", "fhx"):
         return "phrase"  # one item of the patient's own list

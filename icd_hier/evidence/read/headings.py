@@ -198,14 +198,15 @@ def _may_start(page: Page, start: int, end: int, kind: str, section: str) -> boo
 
 def _soap_letters(page: Page) -> set[int]:
     words = page.words
-    found = {index for index, word in enumerate(words[:-1]) if word in _SOAP and words[index + 1] == ":"}
+    found = {index for index, word in enumerate(words[:-1]) if word in _SOAP and words[index + 1] in (":", "-")}
     found = {
         at
         for at in found
-        if page.gaps[at] or (page.is_flat and words[at - 1] not in ("hepatitis", "vitamin", "&", "/"))
+        if page.gaps[at]
+        or (page.is_flat and words[at + 1] == ":" and words[at - 1] not in ("hepatitis", "vitamin", "&", "/"))
     }
     letters = {words[index] for index in found}
-    is_soap = len(letters) > 1 or (letters == {"a"} and "q" not in words and "b" not in words)
+    is_soap = len(letters) > 1 or (letters == {"a"} and "q" not in words and "b" not in words and ":" in words)
     # "P: 72" is a pulse.
     return {at for at in found if is_soap and not (words[at] == "p" and "".join(words[at + 2 : at + 3]).isdigit())}
 

@@ -62,11 +62,19 @@ _DECORATION = re.compile(rf"[-=*~]{{3,}}|\*\*|==|(?<=-)-|[{''.join(_USUAL)}]")
 
 
 _BRACKETED = re.compile(r"^( {0,8})\[([A-Z][A-Za-z /&]{3,40})\](?!:)", re.MULTILINE)  # a heading
+_IN_BRACKETS = re.compile(
+    r"(?:^ {0,8}|(?<=[.:;] )(?=\())\(?([1-9a-h])\)(?= )", re.MULTILINE | re.IGNORECASE
+)  # "(1)", "b)"
 _LEADER = re.compile(r"\.(?<!\.\.)\.{2,80}(?= ?(?:yes|no|y|n)\b)", re.IGNORECASE)  # "Asthma ..... no"
+
+
+def _as_bullet(found: re.Match[str]) -> str:
+    return found[0].replace("(", " ") if found[1].isdigit() else "•".ljust(len(found[0]))
 
 
 def _undecorated(text: str) -> str:
     text = _BRACKETED.sub(r"\1 \2:", text) if "[" in text else text
+    text = _IN_BRACKETS.sub(_as_bullet, text) if ") " in text else text
     text = _LEADER.sub(lambda found: ":".ljust(len(found[0]), "_"), text)
     return _DECORATION.sub(lambda found: _USUAL.get(found[0]) or "_" * len(found[0]), text)
 

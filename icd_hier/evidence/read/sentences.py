@@ -89,13 +89,18 @@ def _ends_section(page: Page, heading: Heading, place: _Place) -> bool:
         is_organ = heading.kind == "minor" and words[0] not in ("general", "gen", "heent", "constitutional")
         return is_apart or not (place.is_shouted or is_organ)
     if section == "allergies":
-        return is_apart or heading.kind == "minor" or not _tells_reaction(page.words[heading.body : heading.body + 4])
+        return (
+            bullet == "##"
+            or heading.kind == "minor"
+            or not _tells_reaction(page.words[heading.body : heading.body + 4])
+        )
     return is_apart and section != "assessment" and not heading.kind and heading.is_shouted == place.is_shouted
 
 # %% ../../../nbs/evidence/read/40_sentences.ipynb #8c388680
 _REACTIONS = frozenset(
     """rash hives itching itch pruritus urticaria swelling angioedema anaphylaxis nausea vomiting cough upset diarrhea unknown
-    myalgia myalgias reaction reactions gets causes caused sensitive sensitivity intolerant intolerance tolerate tolerates
+    bronchospasm wheezing dyspnea shortness headache confusion hallucinations dizziness bleeding pain syndrome
+    edema dermatitis hypotension flushing gi stomach throat mild moderate severe myalgia myalgias reaction reactions gets causes caused sensitive sensitivity intolerant intolerance tolerate tolerates
     tolerated to from when with after none no nkda""".split()
 )
 
@@ -107,7 +112,10 @@ def _tells_reaction(words: list[str]) -> bool:
 def _returns_to_patient(page: Page, start: int, end: int, place: _Place) -> bool:
     words = page.words[start + (page.words[start] == "the") : end]
     if place.section == "allergies":
-        return words[:1] in (["he"], ["she"], ["patient"]) and (not _tells_reaction(words) or "presents" in words)
+        is_reaction = _tells_reaction(
+            [word for word in words if word not in ("pain", "mild", "moderate", "severe", "syndrome")]
+        )
+        return words[:1] in (["he"], ["she"], ["patient"]) and (not is_reaction or "presents" in words)
     is_new = page.gaps[start] == BLANK or words[1:2] in (["presents"], ["comes"], ["complains"])
     is_patient = words[:1] == ["patient"] or (words[:1] in (["he"], ["she"]) and is_new)
     return is_patient and _RELATIVES.isdisjoint(words) and "history" not in words and "died" not in words

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['app', 'CorpusOption', 'ProfileOption', 'Overrides', 'ModelOption', 'Overwrite', 'AsJson', 'SplitFile', 'Holdout',
-           'Language', 'DateColumn', 'Column', 'reproduce', 'data', 'train', 'code', 'calibrate', 'evaluate', 'audit',
-           'bench', 'main']
+           'Language', 'SplitByDate', 'Column', 'Practice', 'Day', 'DateColumn', 'Terms', 'reproduce', 'data', 'train',
+           'code', 'lookup', 'update', 'calibrate', 'evaluate', 'audit', 'bench', 'main']
 
 # %% ../../nbs/app/98_cli.ipynb #3273a253
 import json
@@ -44,7 +44,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SplitFile = Annotated[Path | None, typer.Option("--split", help="A table of ids and their split: train, val or test.")]
 Holdout = Annotated[Literal["dev", "test"], typer.Option(help="The part of CodiEsp to report on.")]
 Language = Annotated[str, typer.Option(help="The language of a table's notes.")]
-DateColumn = Annotated[
+SplitByDate = Annotated[
     str | None,
     typer.Option(
         "--split-by-date",
@@ -53,11 +53,26 @@ DateColumn = Annotated[
     ),
 ]
 Column = Annotated[str, typer.Option(metavar="NAME", help="What your table calls this column.")]
+Practice = Annotated[
+    Literal["outpatient", "inpatient", "findings"] | None,
+    typer.Option(help="The rules to code by. If not given, each note's headings decide."),
+]
+Day = Annotated[
+    str | None, typer.Option(metavar="YYYY-MM-DD", help="Use the codes in force on this day, in place of the newest.")
+]
+DateColumn = Annotated[
+    str,
+    typer.Option(metavar="NAME", help="The column with each note's day. A blank takes --date, or the newest codes."),
+]
+Terms = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A table of term and code: your own names, and words never to code.")
+]
 
 # %% ../../nbs/app/98_cli.ipynb #c55c5745
 def _columns(options: dict[str, Any]) -> dict[str, str]:
     names = {"text": "text", "codes": "codes", "id": "note_id", "patient": "patient_id", "split": "split"}
-    return {column: options[f"{option}_column"] for option, column in names.items() if f"{option}_column" in options}
+    given = {column: options[f"{option}_column"] for option, column in names.items() if f"{option}_column" in options}
+    return given | ({"date": options["date_column"]} if options.get("date_column") else {})
 
 
 def _corpus(options: dict[str, Any]) -> Any:
@@ -65,8 +80,22 @@ def _corpus(options: dict[str, Any]) -> Any:
     from icd_hier.data.loading import load_corpus
 
     profile = Profile.load(options.get("profile", "quick"), options.get("overrides") or [])
-    reading = {name: options[name] for name in ["split_file", "date_column", "holdout", "language"]}
-    return load_corpus(options["corpus"], profile=profile, **reading, **_columns(options))
+    reading = {name: options[name] for name in ["split_file", "holdout", "language"]}
+    return load_corpus(
+        options["corpus"], profile=profile, date_column=options["split_by_date"], **reading, **_columns(options)
+    )
+
+
+def _rules(options: dict[str, Any]) -> dict[str, Any]:
+    """The practice, the date and the terms, checked before any note is read."""
+    from icd_hier.evidence.site_table import read_terms
+    from icd_hier.icd.releases import FIRST_DAY, parse_day
+
+    day, terms = parse_day(options["date"], "--date"), options["terms"]
+    require(
+        not day or day >= FIRST_DAY, f"--date is before ICD-10-CM began, on {FIRST_DAY}. Give a later day, or none."
+    )
+    return {"practice": options.get("practice"), "date": day, "terms": read_terms(terms) if terms else None}
 
 
 def _print(facts: dict[str, Any], as_json: bool) -> None:
@@ -88,7 +117,7 @@ def reproduce(
     ] = False,
     overrides: Overrides = None,
     split_file: SplitFile = None,
-    date_column: DateColumn = None,
+    split_by_date: SplitByDate = None,
     holdout: Holdout = "dev",
     language: Language = "en",
     text_column: Column = "text",
@@ -121,7 +150,7 @@ def data(
     profile: ProfileOption = "quick",
     overrides: Overrides = None,
     split_file: SplitFile = None,
-    date_column: DateColumn = None,
+    split_by_date: SplitByDate = None,
     holdout: Holdout = "dev",
     language: Language = "en",
     text_column: Column = "text",
@@ -151,7 +180,7 @@ def train(
     as_json: AsJson = False,
     overrides: Overrides = None,
     split_file: SplitFile = None,
-    date_column: DateColumn = None,
+    split_by_date: SplitByDate = None,
     holdout: Holdout = "dev",
     language: Language = "en",
     text_column: Column = "text",
@@ -181,6 +210,10 @@ def code(
     output: Annotated[
         Literal["table", "jsonl", "csv", "html"], typer.Option("--format", help="How to print the codes.")
     ] = "table",
+    practice: Practice = None,
+    date: Day = None,
+    date_column: DateColumn = "",
+    terms: Terms = None,
     passes: Annotated[
         int, typer.Option(min=0, max=1000, help="Passes of Monte Carlo dropout, for an uncertainty.")
     ] = 0,
@@ -195,7 +228,7 @@ def code(
     id_column: Column = "note_id",
 ) -> None:
     """Assign codes to notes."""
-    from icd_hier.app.inputs import read_inputs
+    from icd_hier.app.inputs import Note, read_inputs
     from icd_hier.app.outputs import WRITERS
     from icd_hier.core.progress import progress, say
     from icd_hier.data.user_table import Columns
@@ -204,20 +237,65 @@ def code(
 
     team.join()
     require(team.size == 1 or "-" not in inputs, "Several processes cannot share standard input. Name a file.")
+    rules = _rules(context.params)
     notes = iter(progress(read_inputs(inputs, Columns(**_columns(context.params))), "Coding notes"))
     batches = iter(lambda: list(islice(notes, _NOTES_AT_ONCE * team.size)), [])
     first = next(batches)  # a mistake in the input shows before the model loads
     coder = load_coder(model, definitions)
     if coder.trained_on["synthetic"]:
         say("This model was trained on synthetic notes. Do not rely on its codes.")
+
+    def results(batch: list[Note]) -> Any:
+        dated = rules | {"date": [note.date or rules["date"] for note in batch]}
+        return coder.code([note.text for note in batch], top, passes, hierarchical, **dated)
+
     coded = (
         (note.note_id, note.text, codes)
         for batch in chain([first], batches)
-        for note, codes in zip(batch, coder.code([note.text for note in batch], top, passes, hierarchical), strict=True)
+        for note, codes in zip(batch, results(batch), strict=True)
     )
     if team.leads:
         WRITERS[output](chain([next(coded)], coded), sys.stdout)  # nothing is printed if the first note fails
     deque(coded, maxlen=0)  # the other processes do their share, and print nothing
+
+# %% ../../nbs/app/98_cli.ipynb #fb12daaa
+@app.command()
+def lookup(
+    context: typer.Context,
+    words: Annotated[list[str], typer.Argument(metavar="TEXT|CODE", help="A diagnosis in words, or a code.")],
+    as_json: AsJson = False,
+    date: Day = None,
+    terms: Terms = None,
+) -> None:
+    """Find the codes for a phrase, or a code's place, notes and dates."""
+    from icd_hier.app.lookup import lookup
+
+    rules = _rules(context.params)
+    found = lookup(" ".join(words), date=rules["date"], terms=rules["terms"])
+    print(json.dumps(found, indent=1) if as_json else found)
+
+# %% ../../nbs/app/98_cli.ipynb #353f32fd
+@app.command()
+def update(
+    source: Annotated[
+        Path | None, typer.Argument(metavar="[FILE_OR_FOLDER]", help="CDC's zip of the XML files, or its folder.")
+    ] = None,
+    date: Annotated[
+        str | None, typer.Option(metavar="YYYY-MM-DD", help="The release's first day, if its files' names mislead.")
+    ] = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Go back to the release that ships.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Install a newer release of ICD-10-CM that you have downloaded. With no argument, say which is in use."""
+    from icd_hier.icd.installed import remove_installed
+
+    require(not (remove and source), "Give either a release to install or --remove.")
+    require(source or not date, "--date is the first day of a release to install. Name its zip or its folder.")
+    if remove:
+        remove_installed()  # before the import, which would refuse a damaged one
+    from icd_hier.app.update import install_release, release_in_use
+
+    _print(install_release(source, date) if source else release_in_use(), as_json)
 
 # %% ../../nbs/app/98_cli.ipynb #aa11172d
 @app.command()
@@ -296,10 +374,14 @@ def audit(
     output: Annotated[
         Literal["table", "jsonl", "csv", "html"], typer.Option("--format", help="How to print the verdicts.")
     ] = "table",
+    practice: Practice = None,
+    date: Day = None,
+    date_column: DateColumn = "",
+    terms: Terms = None,
     holdout: Holdout = "dev",
     language: Language = "en",
     split_file: SplitFile = None,
-    date_column: DateColumn = None,
+    split_by_date: SplitByDate = None,
     text_column: Column = "text",
     codes_column: Column = "codes",
     id_column: Column = "note_id",
@@ -310,7 +392,7 @@ def audit(
     from icd_hier.app.audit import audit_corpus
     from icd_hier.app.outputs import AUDIT_WRITERS
 
-    notes = _corpus(context.params)
+    rules, notes = _rules(context.params), _corpus(context.params)
     result = audit_corpus(
         notes,
         out,
@@ -320,6 +402,7 @@ def audit(
         allow_remote=allow_remote,
         concurrency=concurrency,
         missing=missing or output == "html",
+        **{name: value for name, value in rules.items() if value},
     )
     AUDIT_WRITERS[output](result.notes(urgent_first=output in ("table", "html")), sys.stdout)
 

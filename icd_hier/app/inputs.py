@@ -25,6 +25,7 @@ class Note(NamedTuple):
     note_id: str
     text: str
     place: str
+    date: str = ""  # as 2021-03-25, if its table has one
 
 
 def _text_note(source: Path | int, note_id: str, place: str) -> Note:
@@ -55,15 +56,19 @@ def _folder_notes(folder: Path) -> Iterator[Note]:
         yield _text_note(path, path.stem, f"Text file {number} of {folder}")
 
 
+def _is_table(source: str) -> bool:
+    return not Path(source).is_dir() and table_format(Path(source)) in (*TABLE_SUFFIXES, ".xls", ".json")
+
+
 def _notes_in(source: str, columns: Columns) -> Iterator[Note]:
     path = Path(source)
     if source == "-":
         yield _text_note(sys.stdin.fileno(), "stdin", "Standard input")
     elif path.is_dir():
         yield from _folder_notes(path)
-    elif table_format(path) in (*TABLE_SUFFIXES, ".xls", ".json"):
+    elif _is_table(source):
         yield from (
-            Note(row["note_id"], row["text"], f"Row {number} of {path.name}")
+            Note(row["note_id"], row["text"], f"Row {number} of {path.name}", row.get("date", ""))
             for number, row in named_rows(path, columns, "text")
         )
     else:
@@ -74,10 +79,11 @@ def read_inputs(sources: Sequence[str], columns: Columns) -> Iterator[Note]:
     """Each distinct note of `sources`, in order."""
     for source in sources:
         require(source == "-" or Path(source).exists(), f"There is no file or folder {source}.")
+    require(not columns.date or any(map(_is_table, sources)), "--date-column is for a table. Give one day with --date.")
     with closing(sqlite3.connect("")) as seen:
         seen.execute("CREATE TABLE notes (id INTEGER PRIMARY KEY, text INTEGER)")
         for note in (note for source in sources for note in _notes_in(source, columns)):
-            hashes = hash(note.note_id), hash(note.text)
+            hashes = hash(note.note_id), hash((note.text, note.date))
             if seen.execute("INSERT OR IGNORE INTO notes VALUES (?, ?)", hashes).rowcount:
                 yield note
             elif (
@@ -85,6 +91,6 @@ def read_inputs(sources: Sequence[str], columns: Columns) -> Iterator[Note]:
                 and not seen.execute("SELECT 1 FROM notes WHERE id = ? AND text = ?", hashes).fetchone()
             ):
                 raise UserError(
-                    f"{note.place} has the id of an earlier note, and another text. Give each note its own id or file name."
+                    f"{note.place} has the id of an earlier note, and another text{' or date' * bool(columns.date)}. Give each note its own id or file name."
                 )
         require(seen.total_changes, "The input holds no notes.")

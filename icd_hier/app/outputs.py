@@ -13,9 +13,8 @@ import textwrap
 from collections.abc import Callable, Iterable
 from typing import Any, TextIO
 
-from ..icd.catalogue import title
 from ..reporting.escaping import for_spreadsheet, for_terminal
-from ..reporting.note_view import STATUS, notes_page
+from ..reporting.note_view import STATUS, any_title, caption, coded_by, first_on_top, notes_page
 
 # %% ../../nbs/app/94_outputs.ipynb #ed60e40e
 Coded = Iterable[tuple[str, str, list[dict[str, Any]]]]  # each note's id, text and suggestions
@@ -24,14 +23,13 @@ Coded = Iterable[tuple[str, str, list[dict[str, Any]]]]  # each note's id, text 
 def write_jsonl(coded: Coded, file: TextIO) -> None:
     """One JSON object a note."""
     for note_id, _, suggestions in coded:
-        print(json.dumps({"note_id": note_id, "codes": suggestions}), file=file)
+        print(json.dumps({"note_id": note_id, **coded_by(suggestions), "codes": suggestions}), file=file)
 
 
 def write_csv(coded: Coded, file: TextIO) -> None:
     """One row for each note and code."""
-    _write_rows(
-        coded, file, ["note_id", "code", "title", "probability", "assigned", "review", "uncertainty", "evidence"]
-    )
+    columns = ["note_id", "code", "title", "probability", "assigned", "review", "uncertainty", "evidence"]
+    _write_rows(coded, file, [*columns, "first", "reason", "practice", "release"])
 
 
 def _quotes(entry: dict[str, Any]) -> str:
@@ -41,31 +39,34 @@ def _quotes(entry: dict[str, Any]) -> str:
 
 
 def _write_rows(coded: Coded, file: TextIO, columns: list[str]) -> None:
-    writer = csv.DictWriter(file, columns, lineterminator="\n")
+    writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
     for number, (note_id, _, suggestions) in enumerate(coded):
         if not number:
             writer.writeheader()
         for entry in suggestions or [{}]:
             row = entry | {
                 "note_id": note_id,
+                **coded_by(suggestions),
                 "evidence": " | ".join(span["text"] for span in entry.get("evidence", [])),
             }
             writer.writerow({column: for_spreadsheet(cell) for column, cell in row.items()})
+
+# %% ../../nbs/app/94_outputs.ipynb #72dda210
+def _heading(note_id: str, entries: list[dict[str, Any]]) -> str:
+    return for_terminal(f"{note_id}  ({about})" if (about := caption(entries)) else note_id)
 
 
 def write_table(coded: Coded, file: TextIO) -> None:
     """A block of aligned lines a note."""
     for note_id, _, suggestions in coded:
-        print(for_terminal(note_id), file=file)
-        for entry in suggestions:
+        print(_heading(note_id, suggestions), file=file)
+        for entry in first_on_top(suggestions):
             doubt = f" ±{entry['uncertainty'] ** 0.5 / 2:.2f}" if "uncertainty" in entry else ""
             status = STATUS[entry["assigned"], entry["review"]]
-            print(
-                f"  {for_terminal(entry['code']):<8}  {entry['probability']:.2f}{doubt}  {status:<16}  {for_terminal(entry['title'])}",
-                file=file,
-            )
-            if entry["evidence"]:
-                print(" " * 35, _quotes(entry), file=file)
+            start = f"  {for_terminal(entry['code']):<8}  {entry['probability']:.2f}{doubt}  {status:<16} "
+            print(start, for_terminal(entry["title"]) + "  [first]" * entry.get("first", False), file=file)
+            if why := "  ".join(filter(None, [_quotes(entry), for_terminal(entry.get("reason", ""))])):
+                print(" " * len(start), why, file=file)
         if not suggestions:
             print("  no codes", file=file)
 
@@ -90,25 +91,21 @@ def write_audit_jsonl(audited: Coded, file: TextIO) -> None:
 
 def write_audit_csv(audited: Coded, file: TextIO) -> None:
     """One row for each note and code."""
-    _write_rows(
-        audited,
-        file,
-        ["note_id", "code", "outcome", "supported", "support", "replacement", "reason", "charted", "evidence"],
-    )
+    columns = ["note_id", "code", "outcome", "supported", "support", "replacement", "reason", "charted", "evidence"]
+    _write_rows(audited, file, [*columns, "rule", "practice", "release"])
 
 
 def write_audit_table(audited: Coded, file: TextIO) -> None:
     """A block of aligned lines a note."""
     for note_id, _, rows in audited:
-        print(for_terminal(note_id), file=file)
+        print(_heading(note_id, rows), file=file)
         for row in rows:
             outcome = f"better: {row['replacement']}" if row["replacement"] else row["outcome"]
-            print(f"  {row['code']:<8}  {outcome:<16}  {title(row['code'])}", file=file)
-            print(
-                " " * 29,
-                *filter(None, [_quotes(row), for_terminal(row["reason"]) * (row["outcome"] != "supported")]),
-                file=file,
-            )
+            rule = f"  [{for_terminal(row['rule'])}]" if row.get("rule") else ""
+            print(f"  {row['code']:<8}  {outcome:<16}  {any_title(row['code'])}{rule}", file=file)
+            reason = for_terminal(row["reason"]) * (row["outcome"] != "supported")
+            if why := "  ".join(filter(None, [_quotes(row), reason])):
+                print(" " * 29, why, file=file)
 
 
 AUDIT_WRITERS = {"table": write_audit_table, "jsonl": write_audit_jsonl, "csv": write_audit_csv, "html": write_html}

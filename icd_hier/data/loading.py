@@ -50,7 +50,8 @@ def load_corpus(
     """Read `synthetic`, `codiesp`, `codiesp-es`, a MIMIC-IV folder, a table, or a saved corpus.
 
     `split_file` says which notes go where, or `date_column` splits a table by time. `holdout` picks CodiEsp's test notes, and `profile`
-    sizes the synthetic corpus. `language` and `columns`, such as `text="Letter"`, describe a table.
+    sizes the synthetic corpus. `language` and `columns`, such as `text="Letter"`, describe a table; with `date="Seen"`, an audit
+    takes each note's release from that column.
     """
     path, is_codiesp = Path(source).expanduser(), source in ("codiesp", "codiesp-es")
     require(holdout == "dev" or is_codiesp, "Only CodiEsp has a holdout to choose. Leave out --holdout.")
@@ -58,6 +59,7 @@ def load_corpus(
         not date_column or (path.is_file() and split_file is None),
         "--split-by-date is for a table with no other split.",
     )
+    require(not columns.get("date") or path.is_file(), "--date-column is for a table. Give one day with --date.")
     public, credit, set_aside = False, "", Counter[str]()
     if source == "synthetic":
         profile = profile or Profile.load()
@@ -80,7 +82,7 @@ def load_corpus(
         )
         name, (notes, set_aside) = (
             path.name.split(".")[0],
-            read_notes(path, Columns(**columns, date=date_column or ""), "text", "codes"),
+            read_notes(path, Columns(**columns, split_date=date_column or ""), "text", "codes"),
         )
     notes = _usable(notes, set_aside)
     if split_file is not None:

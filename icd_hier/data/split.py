@@ -95,11 +95,11 @@ def with_split(notes: pd.DataFrame) -> pd.DataFrame:
 
 # %% ../../nbs/data/23_split.ipynb #53ed8528
 def split_by_date(notes: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, int]]:
-    """The notes that can be kept, with a split in place of their `date`; and how many cannot."""
+    """The notes that can be kept, with a split in place of their `split_date`; and how many cannot."""
     require(
         "split" not in notes, "This corpus has a split of its own, which is never replaced. Leave out --split-by-date."
     )
-    written = notes["date"].where(notes["date"].str.match(r"\d{4}[-/.]\d\d"))
+    written = notes["split_date"].where(notes["split_date"].str.match(r"\d{4}[-/.]\d\d"))
     dates = pd.to_datetime(written, format="ISO8601", errors="coerce", utc=True)
     bad = notes.index[dates.isna()]
     require(
@@ -112,7 +112,7 @@ def split_by_date(notes: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, int]]:
         period[kept].nunique() == len(SPLITS),
         "These notes have too few dates, or too few new patients, to split by time. Leave out --split-by-date.",
     )
-    return notes[kept].drop(columns="date").assign(split=np.array(SPLITS)[period[kept]]), {
+    return notes[kept].drop(columns="split_date").assign(split=np.array(SPLITS)[period[kept]]), {
         "later notes of a patient or text from an earlier period": int((~kept).sum())
     }
 

@@ -7,12 +7,11 @@ __all__ = ['Columns', 'named_rows', 'codes_in', 'read_notes']
 
 # %% ../../nbs/data/24_user_table.ipynb #1da9e8d4
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from ..core.errors import UserError, require
 from ..core.scores import Code
@@ -20,6 +19,10 @@ from .split import split_name
 from .tables import MAX_NOTE_CHARACTERS, Row, as_text, column_key, read_rows
 from ..icd.codes import kind_of, parse_code, split_codes
 from ..icd.distance import MAX_CODES_PER_NOTE
+from ..icd.releases import FIRST_DAY, parse_day, shows_month_first
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # %% ../../nbs/data/24_user_table.ipynb #dd1a1a3c
 @dataclass(frozen=True)
@@ -31,7 +34,8 @@ class Columns:
     note_id: str = "note_id"
     patient_id: str = "patient_id"
     split: str = "split"
-    date: str = ""  # only if the table is to be split by time
+    date: str = ""  # only if each note is to be coded with the release of its day
+    split_date: str = ""  # only if the table is to be split by time
 
 
 _OTHER_NAMES = {
@@ -41,7 +45,26 @@ _OTHER_NAMES = {
     "admission_id": ["hadm_id"],
 }
 
+# %% ../../nbs/data/24_user_table.ipynb #9d29c977
+def _date_reader(path: Path, column: str) -> Callable[[object, int], str]:
+    """Gives a cell of the column as an ISO date, which is empty for a blank."""
 
+    @cache
+    def is_american() -> bool:
+        return any(shows_month_first(as_text(row[column])) for _, row in read_rows(path, [[column]]))
+
+    def read(cell: object, number: int) -> str:
+        place, written = f"The date in row {number} of {path.name}", as_text(cell)
+        day = parse_day(written, place, month_first=not written[:4].isdigit() and bool(written) and is_american())
+        require(
+            not day or day >= FIRST_DAY,
+            f"{place} is before ICD-10-CM began, on {FIRST_DAY}. Mend it, or leave it blank.",
+        )
+        return day.isoformat() if day else ""
+
+    return read
+
+# %% ../../nbs/data/24_user_table.ipynb #d8ec3a02
 def named_rows(path: Path, columns: Columns, *needed: str) -> Iterator[Row]:
     """A table's rows, under our names for the columns, and each with a `note_id`."""
     usual = {
@@ -51,8 +74,9 @@ def named_rows(path: Path, columns: Columns, *needed: str) -> Iterator[Row]:
     chosen = {
         ours: [column_key(theirs)] for ours, theirs in asdict(columns).items() if theirs != getattr(Columns, ours)
     }
-    names = {name: keys for name, keys in usual.items() if name != "date"} | chosen
+    names = {name: keys for name, keys in usual.items() if name not in ("date", "split_date")} | chosen
     needs = [names[name] for name in dict.fromkeys([*needed, *(chosen.keys() - {"text", "codes"})])]
+    read_date = _date_reader(path, column_key(columns.date))
     for count, (number, row) in enumerate(read_rows(path, needs), start=1):
         cells = {ours: row[key] for ours, keys in names.items() for key in reversed(keys) if key in row}
         cells["note_id"] = as_text(cells.get("note_id", count))
@@ -63,6 +87,8 @@ def named_rows(path: Path, columns: Columns, *needed: str) -> Iterator[Row]:
                 len(cells["text"]) <= MAX_NOTE_CHARACTERS,
                 f"Row {number} of {path.name} is past the limit of {MAX_NOTE_CHARACTERS:,} characters a note.",
             )
+        if columns.date:
+            cells["date"] = read_date(cells.get("date"), number)
         yield number, cells
 
 # %% ../../nbs/data/24_user_table.ipynb #f6b1ee51
@@ -83,14 +109,16 @@ def codes_in(cell: object, place: str) -> list[Code]:
     return [parse_code(code) for code in written]
 
 # %% ../../nbs/data/24_user_table.ipynb #e945f2cb
-def read_notes(path: Path, columns: Columns, *needed: str) -> tuple[pd.DataFrame, Counter[str]]:
+def read_notes(path: Path, columns: Columns, *needed: str) -> tuple["pd.DataFrame", Counter[str]]:
     """One row a note, indexed by its first row in the file; and what was set aside."""
+    import pandas as pd  # here, since coding a table needs only its rows
+
     notes: dict[str, dict[str, Any]] = {}
     set_aside: Counter[str] = Counter()
     for number, cells in named_rows(path, columns, *needed):
         place = f"Row {number} of {path.name}"
         note = notes.setdefault(cells["note_id"], {"row": number, "note_id": cells["note_id"], "codes": {}})
-        for column in ["text", "patient_id", "admission_id", "split", "date"]:
+        for column in ["text", "patient_id", "admission_id", "split", "date", "split_date"]:
             if column in cells:
                 value = cells[column] if column == "text" else as_text(cells[column])
                 value = split_name(value, place) if column == "split" and (value or column not in note) else value

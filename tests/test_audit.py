@@ -26,7 +26,7 @@ def no_waiting(monkeypatch):
 
 
 def test_the_default_judge_through_the_command_line(icd_hier):
-    text = "Café <script>alert(1)</script> owner.\r\nKnown hypertension and gout. Left knee pain. No pneumonia."
+    text = "Café <script>alert(1)</script> owner.\r\nKnown hypertension and asthma. Left knee pain. No pneumonia."
     write_table(icd_hier.folder / "ward.csv", [{"note_id": "=<b>", "text": text, "codes": "i10 M25.561 J18.9"}])
     command = ["audit", "ward.csv", "--out", "audit", "--format"]
     rows = [json.loads(line) for line in icd_hier(*command, "jsonl", "--missing").stdout.splitlines()]
@@ -34,12 +34,12 @@ def test_the_default_judge_through_the_command_line(icd_hier):
         ("I10", True, None, True),
         ("M25.561", True, "M25.562", True),
         ("J18.9", False, None, True),
-        ("M10.9", True, None, False),
+        ("J45.909", True, None, False),
     ]
     assert all(text[span["start"] : span["end"]] == span["text"] for row in rows for span in row["evidence"])
     assert [line[:5] for line in icd_hier(*command, "csv").stdout.splitlines()[1:]] == ["'=<b>"] * 3
     page = icd_hier(*command, "html").stdout
-    assert "<script>" not in page and page.index("<b>J18.9") < page.index("<b>M10.9") < page.index("<b>I10")
+    assert "<script>" not in page and page.index("<b>J18.9") < page.index("<b>J45.909") < page.index("<b>I10")
     assert json.loads(icd_hier("data", "audit/ev", "--json").stdout)["assignments"] == 2
     assert (icd_hier.folder / "audit").stat().st_mode & 0o077 == 0
 

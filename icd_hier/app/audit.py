@@ -6,11 +6,12 @@
 __all__ = ['Audit', 'audit_corpus']
 
 # %% ../../nbs/app/96_audit.ipynb #031bde7a
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import date as Date
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import pandas as pd
 
@@ -19,9 +20,13 @@ from ..audit.evidence_judge import EvidenceJudge
 from ..audit.llm_judge import LlmJudge
 from ..audit.store import judged, opened
 from ..audit.verdicts import OUTCOMES, Judge, Verdict, label_sets, tally
-from ..core.errors import require
+from ..core.errors import require, require_known
 from ..core.progress import say
 from ..data.corpus import Corpus
+from ..evidence.retrieve.site import SiteTerms
+from ..evidence.rules.case import Practice
+from ..evidence.site_table import read_terms
+from ..icd.releases import parse_day, release_on
 from ..models.trained import load_coder
 from ..runs.audits import audit_folder, kept_verdicts
 
@@ -36,7 +41,9 @@ class Audit:
 
     def __repr__(self) -> str:
         return "Codes: " + ", ".join(
-            f"{count:,} {outcome}" for outcome, count in tally(self.verdicts).items() if count or outcome != "missing"
+            f"{count:,} {outcome}"
+            for outcome, count in tally(self.verdicts).items()
+            if count or outcome not in ("missing", "invalid")
         )
 
     @property
@@ -77,19 +84,27 @@ def audit_corpus(
     allow_remote: bool = False,
     concurrency: int = 4,
     missing: bool = False,
+    practice: Practice | None = None,
+    date: Date | str | None = None,
+    terms: SiteTerms | Mapping[str, str] | str | PathLike[str] | None = None,
 ) -> Audit:
     """Judge every charted diagnosis, with an evidence `model` or the `llm` at an `endpoint`.
 
     The verdicts and the label sets `om`, `ev` and `er` go to `out`, or to a folder among the runs.
     With `missing`, the codes that a note supports and its chart lacks are listed too.
+    `practice` is inferred for each note if not given, `date` is for the notes that have none, and `terms` are a site's own.
     """
     require(endpoint or not llm, "--llm names a model on a server. Give its URL with --endpoint.")
+    if practice is not None:
+        require_known("practice", practice, get_args(Practice))
+    release_on(day := parse_day(date))
+    options = practice, day, read_terms(terms)
     judge: Judge = (
-        LlmJudge(Endpoint(endpoint, llm, allow_remote), concurrency)
+        LlmJudge(Endpoint(endpoint, llm, allow_remote), concurrency, day)
         if endpoint
-        else EvidenceJudge(load_coder(model), corpus)
+        else EvidenceJudge(load_coder(model), corpus, *options)
     )
-    finder = EvidenceJudge(load_coder(model), corpus) if endpoint and missing else None
+    finder = EvidenceJudge(load_coder(model), corpus, *options) if endpoint and missing else None
     with opened(folder := Path(out).expanduser() if out else audit_folder(corpus, judge), judge, corpus):
         say(corpus.describe())
         verdicts = [

@@ -49,7 +49,7 @@ class OutOfFold:
         return dict(zip(self._seen["text"], self._seen["fold"], strict=True))
 
     def __call__(self, text: str) -> EvidenceCoder | None:
-        fold = self._fold_of.get(text)
+        fold = self._fold_of.get(text) if self.coder.learned else None
         if fold is None:
             return self.coder
         if fold not in self.refitted:
@@ -60,12 +60,7 @@ class OutOfFold:
                 f"The model was fitted on {len(self._seen):,} of these notes. Fitting it again without a third of them ({len(self.refitted) + 1} of {_FOLDS})."
             )
             train, settings = replace(self.corpus, notes=others).examples("train"), self.model.settings
-            settings = replace(
-                settings,
-                fit_notes=min(settings.fit_notes, len(others)),
-                folds=min(settings.folds, 4),
-                practice="american" if self.coder.is_american else "learned",
-            )
-            task = Task(train, rows_of(train, [0]), [], self.coder.knowledge.language, 0, Path(), Path())
+            settings = replace(settings, fit_notes=min(settings.fit_notes, len(others)), folds=min(settings.folds, 4))
+            task = Task(train, rows_of(train, [0]), [], self.coder.language, 0, Path(), Path())
             self.refitted[fold] = EvidenceCoder.fit(task, settings)
         return self.refitted[fold]

@@ -21,7 +21,7 @@ def audit_folder(corpus: Corpus, judge: Judge) -> Path:
         [
             corpus.fingerprint,
             judge.identity,
-            getattr(judge, "weights", None),
+            judge.revision,
             code_hash(f"icd_hier.audit.{judge.identity['judge']}_judge"),
         ]
     )

@@ -97,8 +97,12 @@ def _opens_line(page: Page, token: Token) -> bool:
     last, word = page.words[-1], token.text
     if not page.has_case or last in JOINING or last in _MODIFIERS or not page.text[token.start : token.end].istitle():
         return False
-    if word in _OPENERS:
-        return page.text[token.end : token.end + 1] != ":"
+    after = page.text[token.end : token.end + 9].lstrip(" ")[:1]
+    if word == "no":  # it may be a form's answer
+        return after.islower() and last not in "?☐☒"
+    is_label = after == ":" and last.isalpha() and page.written(-1).islower() and len(page.words) > 2
+    if word in _OPENERS or (is_label and not page.written(-2).istitle()):
+        return True
     is_ordinary = word in _FIRST_WORDS or word.endswith(("ed", "lic", "tic", "mic", "tal"))
     if is_condition(word):  # it may end a name, so we cut only where a cue would reach it
         is_ordinary = not _COMMON_CUES.isdisjoint(page.words[max(page.opener, len(page.words) - 12) :])
@@ -157,7 +161,7 @@ def _is_number(page: Page, token: Token, gap: int, previous: int) -> bool:
         )
     return number == previous + 1 and (last not in _NUMBERED or last in (",", "and"))
 
-
+# %% ../../../nbs/evidence/read/30_breaks.ipynb #19bd80cc
 def _is_dash_bullet(page: Page, token: Token, gap: int, in_dashed_item: bool) -> bool:
     if gap >= STOP:
         return not page.text[token.end : token.end + 1].isdigit()
@@ -166,7 +170,8 @@ def _is_dash_bullet(page: Page, token: Token, gap: int, in_dashed_item: bool) ->
         return (page.is_flat and page.text[token.end : token.end + 1] == " ") or gap == WEAK
     if gap == WEAK and not page.is_flat:
         return in_dashed_item or following.isupper()
-    return page.is_flat and (gap == WEAK or (in_dashed_item and following.isupper()))
+    is_like_last = in_dashed_item and (following.isupper() or page.written(page.opener).islower())
+    return page.is_flat and (gap == WEAK or is_like_last)
 
 # %% ../../../nbs/evidence/read/30_breaks.ipynb #26b32eea
 def _bullet(page: Page, between: str, token: Token, gap: int) -> str:

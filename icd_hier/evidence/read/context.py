@@ -322,7 +322,7 @@ def _read_signs(clauses: _Clauses) -> None:
             elif has_plus and tokens[index].end == tokens[index + 1].start and words[index + 1].isalpha():
                 _forward(clauses, index + 1, Effect("denied", "alone"))
 
-
+# %% ../../../nbs/evidence/read/46_context.ipynb #edda9507
 def _read_sentence(sentence: Sentence, cues: Cues) -> list[Effect]:
     words = [token.text for token in sentence.tokens]
     found = [cue for cue in find_cues(words, cues) if not sentence.tokens[cue.start].is_cue]
@@ -343,7 +343,7 @@ def _is_in_list(sentence: Sentence, opener: Sentence, first: Sentence, last: Sen
     if (sentence.heading, sentence.label) != (opener.heading, opener.label) or sentence.tokens[-1].text == ":":
         return False
     if first.bullet:
-        is_nested = first.bullet != opener.bullet or opener.tokens[-1].text == ":" and first.bullet == "-"
+        is_nested = first.bullet != opener.bullet or (opener.tokens[-1].text == ":" and first.bullet == "-")
         return is_nested and sentence.bullet == first.bullet
     if sentence.bullet or (last is not opener and last.ending in (".", "\n")) or last.ending == ".":
         return False
@@ -353,7 +353,7 @@ def _is_in_list(sentence: Sentence, opener: Sentence, first: Sentence, last: Sen
         return False
     return (is_awaited or len(sentence.tokens) <= 8) and _SUBJECTS.isdisjoint(token.text for token in sentence.tokens)
 
-
+# %% ../../../nbs/evidence/read/46_context.ipynb #b71dcff2
 def _is_of_dead_relative(sentence: Sentence, last: Sentence) -> bool:
     if last.tokens[-1].context != "family":
         return False

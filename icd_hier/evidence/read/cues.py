@@ -75,7 +75,7 @@ class Cue(NamedTuple):
     end: int
     effects: list[Effect]
 
-
+# %% ../../../nbs/evidence/read/44_cues.ipynb #36b9c0b3
 @lru_cache(maxsize=20_000)
 def _keys(word: str, language: str) -> tuple[str, ...]:
     if word.isdigit():

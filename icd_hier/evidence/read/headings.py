@@ -6,6 +6,7 @@
 __all__ = ['Heading', 'find_headings']
 
 # %% ../../../nbs/evidence/read/35_headings.ipynb #6768ae6d
+import re
 from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
@@ -30,7 +31,7 @@ def _names() -> _Names:
         kinds, beginnings, frozenset(name[0] for name in kinds), frozenset([*fillers.split("|"), ",", "(", ")"])
     )
 
-
+# %% ../../../nbs/evidence/read/35_headings.ipynb #a76d6432
 def _known(page: Page, start: int) -> list[tuple[int, str]]:
     """The end and the kind of each listed name that starts at a token, the longest first."""
     names, found = _names(), list[tuple[int, str]]()
@@ -67,8 +68,9 @@ _BY_WORD = {
     "other?": "time used information note report summary count counts date name physician provider by administered record review",
 }
 _KIND_OF_WORD = {word: kind for kind, words in _BY_WORD.items() for word in words.split()}
-_NOT_IN_HEADINGS = frozenset(
-    "no denies negative he she we i is was are were has had include includes following differential".split()
+_HEDGES = frozenset("differential possible probable suspected alternative alternate excluded denied following".split())
+_NOT_IN_HEADINGS = _HEDGES | frozenset(
+    "no not denies negative ruled immunizations vaccines effects he she we i is was are were has had include includes".split()
 )
 
 
@@ -104,6 +106,7 @@ _CARRY_ON = JOINING - {
     """reviewed discussed show reveal demonstrates demonstrated today will include significant notable remarkable positive
     negative unremarkable noncontributory pending given remains consistent concerning suggest suggests held - ) ?""".split()
 )
+_BARE_ASSESSMENT = re.compile(r"(?:assessment|impression)(?: and plan)? +\w(?!nd plan)", re.IGNORECASE)
 _BODY_SYSTEMS = ("exam", "exam?", "review of systems")
 
 
@@ -133,12 +136,14 @@ def _runs_into_text(page: Page, start: int, end: int, kind: str, section: str) -
         return False
     if not page.has_case:
         is_likely = _is_major(kind) or following in ("the", "examination", "patient")
-        is_run_together = page.is_flat and (len(page.text) > 400 or ":" not in page.words)
+        is_run_together = page.is_flat and (len(page.text) > 400 or _BARE_ASSESSMENT.search(page.text) is not None)
         is_placed = opens or (end - start > 1 and kind != "medications") or page.words[start] == "plan"
         return (
             is_run_together and is_likely and is_placed and (following not in _CARRY_ON or kind == "review of systems")
         )
-    if page.written(end)[0].islower() or following in ",/()&-":
+    if following == "-":
+        return page.written(start)[0].isupper() and kind in ("assessment", "plan")
+    if page.written(end)[0].islower() or following in ",/()&":
         return False
     if _is_shouted(page, start, end) and (end - start > 1 or len(page.words[start]) > 2):
         return following not in _CARRY_ON or (opens and page.written(end).istitle())
@@ -177,7 +182,7 @@ def _is_set_off(page: Page, start: int, end: int, kind: str, section: str) -> bo
 
 # %% ../../../nbs/evidence/read/35_headings.ipynb #9c6d5f0b
 _SOAP = {"s": "present illness", "o": "exam", "a": "assessment", "p": "plan"}
-_QUALIFIERS = JOINING - {",", "(", "denied"} | {"following", "differential", "initial", "a", "past", "-"}
+_QUALIFIERS = JOINING - {",", "denied"} | _HEDGES - {"denied"} | {"out", "initial", "a", "past", "-"}
 
 
 def _may_start(page: Page, start: int, end: int, kind: str, section: str) -> bool:
@@ -235,7 +240,7 @@ def _colon(page: Page, start: int) -> int:
     )
     return 0 if is_clock or max(page.gaps[start + 1 : colon + 1]) >= STOP else colon
 
-
+# %% ../../../nbs/evidence/read/35_headings.ipynb #112348fb
 def _unknown_line(page: Page, start: int) -> Heading | None:
     """An unlisted heading with no colon, on a line of its own."""
     bullet = page.bullets.get(start, "")

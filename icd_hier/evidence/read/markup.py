@@ -26,20 +26,21 @@ class Plain:
         return place + self.shifts[index - 1] if index else place
 
 # %% ../../../nbs/evidence/read/20_markup.ipynb #769f0a07
-_BLOCKS = "p|div|br|hr|h[1-6]|ul|ol|dl|dt|dd|tr|table|thead|tbody|caption|section|article|header|footer|blockquote|pre|body|html"
+_BLOCKS = "p|div|ul|ol|dl|dt|dd|tr|table|thead|tbody|caption|section|article|header|footer|blockquote|pre|body|html"
 _INLINE = "b|i|u|em|strong|span|font|a|sup|sub|small|big|mark|code|label|center|img|meta|link|head|title|form|col|colgroup|o:p"
 _ATTRIBUTES = r"(?:\s[^<>=]{1,40}=[^<>]{0,2000})?\s?/?>"
 _MARKUP = re.compile(
     r"(?=[<&\\_\[(\r])(?:"
     r"(?P<hidden><(?P<tag>script|style)\b[^<>]{0,2000}>(?s:.*?)(?:</(?P=tag)>|\Z)|<!--(?s:.*?)(?:-->|\Z)|<[!?](?:doctype|xml)[^<>]*>)"
     rf"|(?P<item><li{_ATTRIBUTES}\s*(?:<p>)?)|(?P<cell></t[dh]>\s*<t[dh]{_ATTRIBUTES})"
-    rf"|(?P<line></?(?:{_BLOCKS}|li){_ATTRIBUTES}(?:\r?\n)?|(?:_x000d_|\r)+(?:\n|_x000a_)?|_x000a_|(?:\\r)?\\n|\\r\b)"
+    rf"|(?P<heading><h[1-6]{_ATTRIBUTES})|(?P<block>(?:</?(?:{_BLOCKS}){_ATTRIBUTES}\s*|</(?:li|h[1-6])>\s*){{1,9}})"
+    rf"|(?P<line></?[bh]r{_ATTRIBUTES}(?:\r?\n)?|(?:_x000d_|\r)+(?:\n|_x000a_)?|_x000a_|(?:\\r)?\\n|\\r\b)"
     rf"|(?P<inline></?(?:{_INLINE}|t[dh]){_ATTRIBUTES})|(?P<entity>&(?:amp;)?#?\w{{2,8}};)|(?P<tab>\\t)"
     r"|(?P<ticked>\[\s{0,2}[x✓✔]\s{0,2}\]|\(x\)|<input\b[^<>]{0,200}checked[^<>]{0,200}>)|(?P<unticked>\[[\s_]{0,2}\]|\(\s\s?\)|<input\b[^<>]{0,400}>))",
     re.IGNORECASE,
 )
 _REPLACEMENTS = {"hidden": " ", "item": "\n• ", "cell": " | ", "line": "\n", "inline": " ", "tab": "\t"}
-_REPLACEMENTS |= {"ticked": "☒", "unticked": "☐"}
+_REPLACEMENTS |= {"heading": "\n## ", "block": "\n", "ticked": "☒", "unticked": "☐"}
 
 
 def _replacement(found: re.Match[str]) -> str:
@@ -65,7 +66,7 @@ _BRACKETED = re.compile(r"^( {0,8})\[([A-Z][A-Za-z /&]{3,40})\](?!:)", re.MULTIL
 _IN_BRACKETS = re.compile(
     r"(?:^ {0,8}|(?<=[.:;] )(?=\())\(?([1-9a-h])\)(?= )", re.MULTILINE | re.IGNORECASE
 )  # "(1)", "b)"
-_LEADER = re.compile(r"\.(?<!\.\.)\.{2,80}(?= ?(?:yes|no|y|n)\b)", re.IGNORECASE)  # "Asthma ..... no"
+_LEADER = re.compile(r"\.(?<!\.\.)\.{2,80}(?= {0,4}(?:yes|no|y|n)\b)", re.IGNORECASE)  # "Asthma ..... no"
 
 
 def _as_bullet(found: re.Match[str]) -> str:
@@ -79,7 +80,9 @@ def _undecorated(text: str) -> str:
     return _DECORATION.sub(lambda found: _USUAL.get(found[0]) or "_" * len(found[0]), text)
 
 # %% ../../../nbs/evidence/read/20_markup.ipynb #62262865
-_LOST_BREAK = re.compile(r",(?:(?<=[:,],)|(?<=[:,] ,)|(?<=:  ,)|(?<=\w\w\w\.,)(?<!etc\.,))")
+_LOST_BREAK = re.compile(
+    r",(?:(?<=[:,],)|(?<=[:,] ,)|(?<=:  ,)|(?<=\w\w\w\.,)(?<!etc\.,)|[-•*] |[A-Z][A-Za-z ]{1,30}:|[A-Z][A-Z ]{7,40},)"
+)
 _COMMA = re.compile(
     r"(?<!\.\w)[.:?][ ,]{0,20},|(?!, ,[^\s,]),(?: {0,9},)+|(?<!\d),(?=[^\s,])|,(?=[^\s\d,]|\d\d?[.)]\s)"
 )
@@ -93,7 +96,7 @@ def _with_line_breaks(text: str) -> str:
     restored = _COMMA.sub(lambda found: found[0].replace(",", "\n"), text)
     return restored if _TIGHT_COMMA.search(text) else _SPACED_COMMA.sub("\n", restored)
 
-
+# %% ../../../nbs/evidence/read/20_markup.ipynb #7638cc18
 def plain(text: str) -> Plain:
     """The text without markup, with a line feed for every kind of line break."""
     result, pieces, done, shift = Plain(""), [], 0, 0

@@ -82,6 +82,12 @@ def _ends_section(page: Page, heading: Heading, place: _Place) -> bool:
         return False
     if page.words[heading.body : heading.body + 1] in (["yes"], ["no"]) and not heading.is_shouted:
         return False
+    if (
+        section == "allergies"
+        and heading.body > heading.end
+        and page.words[heading.body : heading.body + 1] in (["hives"], ["rash"], ["anaphylaxis"])
+    ):
+        return False
     if heading.is_shouted and place.is_shouted and (len("".join(words)) > 5 or heading.kind == "minor"):
         return section != "assessment" or heading.kind != "minor"
     is_apart = bullet == "##" or page.gaps[heading.start] == BLANK

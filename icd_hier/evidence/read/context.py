@@ -11,7 +11,7 @@ from itertools import takewhile
 from typing import cast
 
 from .cues import Cue, Cues, Effect, find_cues, load_cues
-from .document import Context, Sentence, Time, Token, tokenize
+from .document import Context, Sentence, Time, Token
 from .phrases import is_condition
 
 # %% ../../../nbs/evidence/read/46_context.ipynb #0a16c071

@@ -9,7 +9,7 @@ __all__ = ['Field', 'read_forms']
 from collections.abc import Iterator
 from dataclasses import replace
 
-from .document import Sentence, Token, tokenize
+from .document import Sentence, Token
 from .phrases import is_condition
 
 # %% ../../../nbs/evidence/read/42_forms.ipynb #ddcbcd81

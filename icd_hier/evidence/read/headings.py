@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-from .breaks import BLANK, LINE, STOP, WEAK, Page, paginate
+from .breaks import BLANK, LINE, STOP, WEAK, Page
 from .phrases import JOINING, is_condition, phrases, rows
 
 # %% ../../../nbs/evidence/read/35_headings.ipynb #1434bac5
@@ -298,7 +298,7 @@ def find_headings(page: Page) -> Iterator[Heading]:
     """The headings and labels of a page, in order."""
     first_words, letters, done, section = _names().first_words, _soap_letters(page), 0, ""
     for index, (word, gap) in enumerate(zip(page.words, page.gaps, strict=False)):
-        if not (gap >= STOP or word in first_words or index in letters) or index < done:
+        if (gap < STOP and word not in first_words and index not in letters) or index < done:
             continue
         if not gap and page.has_case and page.text[page.tokens[index].start].islower():
             continue

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import cast
 
-from .breaks import BLANK, LINE, STOP, Page, paginate
+from .breaks import BLANK, LINE, STOP, Page
 from .document import Document, Section, Sentence
 from .headings import Heading, find_headings
 from .phrases import is_condition

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from .phrases import is_condition, phrases, rows
+from .phrases import is_condition, rows, slots
 
 # %% ../../../nbs/evidence/read/44_cues.ipynb #a13c09ed
 class Effect(NamedTuple):
@@ -20,22 +20,28 @@ class Effect(NamedTuple):
     scope: str
 
 
+_Rest = tuple[list[str], list[list[str]], Effect]  # of a phrase: its next words, and the slots after them
+
+
 @dataclass(slots=True)
 class _Node:
-    waiting: list[tuple[list[str], Effect]] = field(default_factory=list)
-    depth: int = 0
+    waiting: list[_Rest] = field(default_factory=list)
     effects: list[Effect] = field(default_factory=list)
     branches: dict[str, "_Node"] = field(default_factory=dict)
 
     def grown(self) -> "_Node":
-        branches: dict[str, _Node] = {}
-        for entry in (waiting := self.waiting):
-            if len(entry[0]) > self.depth:
-                word = entry[0][self.depth]
-                (branches.get(word) or branches.setdefault(word, _Node(depth=self.depth + 1))).waiting.append(entry)
-        if waiting:  # in this order, so that another thread never sees half a node
-            self.effects = list(dict.fromkeys(effect for words, effect in waiting if len(words) == self.depth))
-            self.branches, self.waiting = branches, []
+        rests, effects, branches = self.waiting[:], dict[Effect, None](), dict[str, _Node]()
+        for words, later, effect in rests:
+            if words:
+                (branches.get(words[0]) or branches.setdefault(words[0], _Node())).waiting.append(
+                    (words[1:], later, effect)
+                )
+            elif later:
+                rests += [(choice.split(), later[1:], effect) for choice in later[0]]  # the loop will come to these
+            else:
+                effects[effect] = None
+        if rests:  # in this order, so that another thread never sees half a node
+            self.effects, self.branches, self.waiting = list(effects), branches, []
         return self
 
 # %% ../../../nbs/evidence/read/44_cues.ipynb #fa5d1f85
@@ -63,7 +69,7 @@ def load_cues(language: str) -> Cues:
             keys |= {word: (*keys.get(word, (word,)), scope) for word in classes[scope]}
         else:
             effect = Effect(kind, scope)
-            root.waiting += [(words, effect) for words in phrases(pattern)]
+            root.waiting += [([], row, effect) for row in slots(pattern)]
     first = root.grown().branches
     return Cues(language, root, classes, keys, frozenset(first).union(*(classes.get(name, ()) for name in first)))
 

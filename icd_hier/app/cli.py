@@ -8,6 +8,7 @@ __all__ = ['app', 'CorpusOption', 'ProfileOption', 'Overrides', 'ModelOption', '
            'code', 'lookup', 'update', 'calibrate', 'evaluate', 'audit', 'bench', 'main']
 
 # %% ../../nbs/app/98_cli.ipynb #3273a253
+import gc
 import json
 import os
 import sys
@@ -438,6 +439,7 @@ def bench(
 def main() -> None:
     """The entry point."""
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    gc.set_threshold(200_000)  # the code tables are many small objects, which the collector would walk again and again
     try:
         app()
     except BrokenPipeError:  # the reader has had enough, as `head` does
@@ -446,3 +448,5 @@ def main() -> None:
     except (UserError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        gc.freeze()  # and once more on the way out

@@ -45,10 +45,8 @@ def _paths_to(code: Code, like: str) -> list[str]:
         return {word[:6] for word in re.findall(r"\w+", text.lower())}
 
     found = next((_paths()[code[:end]] for end in range(len(code), 2, -1) if code[:end] in _paths()), [])
-    plain, wanted = [" ".join(re.sub(r"\([^()]*\)", "", written).split()) for written in found], stems(like)
-    return sorted(
-        dict.fromkeys(plain), key=lambda text: (len(stems(text) - wanted) - 2 * len(stems(text) & wanted), text)
-    )
+    wanted = stems(like)
+    return sorted(set(found), key=lambda text: (len(stems(text) - wanted) - 2 * len(stems(text) & wanted), text))
 
 # %% ../../nbs/app/97_lookup.ipynb #29ee421c
 _MOST_CODES, _LONGEST_PHRASE = 10, 1000

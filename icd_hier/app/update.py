@@ -46,7 +46,9 @@ def _moved(old: Sequence[Entry], new: Sequence[Entry]) -> dict[Code, list[Code]]
     """For each code of the new Index, the other codes that its paths used to give."""
     before, moved = {(entry.book, path): entry.codes for path, entry in index_paths(old)}, defaultdict(list)
     for path, entry in index_paths(new):
-        for was, now in zip(before.get((entry.book, path), "").split(","), entry.codes.split(","), strict=False):
+        above = before.get((entry.book, path.rpartition(" > ")[0]), "")
+        earlier = before.get((entry.book, path), above if above[:1] == entry.codes[0] else "")
+        for was, now in zip(earlier.split(","), entry.codes.split(","), strict=False):
             if was and now and was != now:
                 moved[now].append(was)
     return dict(moved)

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.errors import UserError, require
 from ..core.scores import Code
-from .split import split_name
 from .tables import MAX_NOTE_CHARACTERS, Row, as_text, column_key, read_rows
 from ..icd.codes import kind_of, parse_code, split_codes
 from ..icd.distance import MAX_CODES_PER_NOTE
@@ -112,6 +111,8 @@ def codes_in(cell: object, place: str) -> list[Code]:
 def read_notes(path: Path, columns: Columns, *needed: str) -> tuple["pd.DataFrame", Counter[str]]:
     """One row a note, indexed by its first row in the file; and what was set aside."""
     import pandas as pd  # here, since coding a table needs only its rows
+
+    from icd_hier.data.split import split_name
 
     notes: dict[str, dict[str, Any]] = {}
     set_aside: Counter[str] = Counter()

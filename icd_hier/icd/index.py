@@ -74,10 +74,13 @@ def index_entries() -> list[Entry]:
     return [Entry(book, int(level), *rest) for book, level, *rest in rows]
 
 # %% ../../nbs/icd/17_index.ipynb #54fa1524
+_MODIFIERS = re.compile(r"\((?:[^()]|\([^()]*\))*\)")
+
+
 def index_paths(entries: Iterable[Entry]) -> Iterator[tuple[str, Entry]]:
     """Each entry that has a code, with its path."""
     titles = list[str]()
     for entry in entries:
-        titles[entry.level :] = [entry.title]
+        titles[entry.level :] = [" ".join(_MODIFIERS.sub("", entry.title).split())]
         if entry.codes:
             yield " > ".join(titles), entry

@@ -27,10 +27,10 @@ from ..core.errors import UserError, require
 from ..core.files import writing
 from ..core.progress import say
 from ..core.scores import Code
-from . import rules
 from .catalogue import catalogue
 from .codes import dotted, undotted
 from .installed import SHIPPED_DAY, installed, release_file
+from .rules import is_billable
 
 # %% ../../nbs/icd/18_releases.ipynb #67841d5f
 def read_code_lists(archive: Path) -> dict[int, dict[Code, str]]:
@@ -174,7 +174,7 @@ class Release:
     def is_billable(self, code: Code) -> bool:
         """Whether `code` could be billed under this release."""
         if self.number is None:
-            return rules.is_billable(code)
+            return is_billable(code)
         return _table().releases.get(code, "")[self.number : self.number + 1] == "1"
 
     def title(self, code: Code) -> str:
@@ -185,7 +185,7 @@ class Release:
         """The billable codes that stand for a code of any release, best first; none if no release bills it."""
         if self.is_billable(code):
             return [code]
-        if code not in _table().releases and not rules.is_billable(code):
+        if code not in _table().releases and not is_billable(code):
             return []
         return sorted(_converted(code, self) or _nearest(code, self), key=lambda other: _distance(code, other))
 
@@ -227,7 +227,7 @@ NEWEST, LAST_DAY = Release(release_name(NEWEST_DAY)), date(_fiscal_year(NEWEST_D
 
 @cache
 def _warn_of_age(began: date) -> None:
-    if began != NEWEST_DAY or all(code in _table().releases for code in filter(rules.is_billable, catalogue().titles)):
+    if began != NEWEST_DAY or all(code in _table().releases for code in filter(is_billable, catalogue().titles)):
         say(
             f"A date is past the release {release_name(began)}, which ended on {_fiscal_year(began)}-09-30. "
             "It gets that release's codes, and some may have changed. `icd-hier update` installs a newer one."
@@ -297,7 +297,7 @@ class History(NamedTuple):
 def history(code: Code) -> History | None:
     """The history of `code`; None if it was never billable."""
     days, flags = [*_table().days, LAST_DAY + timedelta(1)], _table().releases.get(code, "")
-    if rules.is_billable(code):
+    if is_billable(code):
         return History(days[flags.index("1")] if flags else None, None, list(_table().replaced.get(code, [])), [])
     if not flags:
         return None

@@ -48,12 +48,24 @@ def _standing_alone(mentions: Sequence[Mention]) -> set[int]:
     }
 
 
-def _is_strained(mention: Mention, alone: set[int]) -> bool:
+def _breaks_a_name(mention: Mention, longest: dict[int, Mention]) -> bool:
+    """Whether it takes some words of a phrase's own name and leaves others, as "kidney infection" would of "kidney injury due to infection"."""
+    words = mention.passage.words
+    for other in {longest[place] for place in mention.places if place in longest}:
+        left = (words[place].key for place in other.places if place not in mention.places)
+        if any(not is_detail(key) and key not in mention.optional and key not in mention.keys for key in left):
+            return True
+    return False
+
+
+def _is_strained(mention: Mention, alone: set[int], longest: dict[int, Mention]) -> bool:
     joints = set(mention.joints)
     if not joints or mention.source == "title":
         return False
     conditions = alone.intersection(mention.passage.phrases[place] for place in mention.places)
     is_list = len(conditions) > 1 and not mention.is_linked and joints != {"cause"}
+    if "and" not in joints and _breaks_a_name(mention, longest):
+        return True
     return (
         is_list
         or "without" in joints
@@ -62,7 +74,7 @@ def _is_strained(mention: Mention, alone: set[int]) -> bool:
     )
 
 # %% ../../../nbs/evidence/rank/20_choice.ipynb #678fe773
-_REACH = 14
+_REACH, _POSITIONS = 14, SIDES | {"upper", "lower", "middle", "anterior", "posterior"}
 
 
 def _surroundings(mention: Mention, alone: set[int]) -> Iterator[int]:
@@ -79,10 +91,10 @@ def _surroundings(mention: Mention, alone: set[int]) -> Iterator[int]:
     is_linked = False
     for place in range(last + 1, min(last + _REACH, len(words))):
         joint = words[place].joint
-        is_linked = joint in ("with", "cause") or (is_linked and joint != "comma")
+        is_linked = joint in ("with", "cause", "without") or (is_linked and joint != "comma")
         if joint == "break" or (joint in ("comma", "and") and not is_linked and phrases[place] in alone):
             break
-        if words[place].key not in SIDES or phrases[place] == phrases[last] or phrases[place] not in alone:
+        if words[place].key not in _POSITIONS or phrases[place] == phrases[last] or phrases[place] not in alone:
             yield place
 
 # %% ../../../nbs/evidence/rank/20_choice.ipynb #65fa84b3
@@ -90,7 +102,12 @@ def _stated(mention: Mention, alone: set[int]) -> dict[str, int]:
     """Where each key is that may describe a mention."""
     words, stated = mention.passage.words, dict[str, int]()
     for place in _surroundings(mention, alone):
-        if (token := words[place].token).context == mention.context or (mention.context != "affirmed" == token.context):
+        token = words[place].token
+        if mention.source == "title" and mention.places[0] <= place <= mention.places[-1]:
+            continue
+        if token.context == "denied" != mention.context:
+            stated.setdefault(f"no {words[place].key}", place)
+        elif token.context == mention.context or (mention.context != "affirmed" == token.context):
             key = words[place].key
             if key in SIDES and (sides := SIDES & stated.keys()):
                 other = stated[side := min(sides)]
@@ -106,7 +123,9 @@ def _completed(mention: Mention, alone: set[int]) -> tuple[Mention, Keys]:
     """A mention with its most exact code, and all the words that this took; and the keys around it."""
     stated, words, phrases = _stated(mention, alone), mention.passage.words, mention.passage.phrases
     keys = mention.keys.union(stated)
-    code = specify(mention.code, frozenset() if mention.source == "written" else keys)
+    code = specify(
+        mention.code, frozenset() if mention.source == "written" or (mention.is_quoted and not stated) else keys
+    )
     used = {stated[key] for key in (claims(code).keys - claims(mention.code).keys - mention.keys) & stated.keys()}
     own = {phrases[place] for place in mention.places}
     optional = {
@@ -134,11 +153,14 @@ def _merit(named: Mention, completed: Mention) -> float:
         group.isdisjoint(completed.keys | {words[place].key for place in completed.places})
         for group in claims(completed.code).needed
     )
+    decisive = 0.5 * any(words[place].key in word_list("decisive") for place in named.places)
+    trust = _TRUST["tabular" if named.source == "title" and not named.is_quoted else named.source]
     return (
         len(named.places)
         + 0.8 * extra
+        + decisive
         - cost
-        + _TRUST[named.source]
+        + trust
         - 0.08 * named.referrals
         + 0.02 * commonness(completed.code)
         + 0.1 * literal
@@ -192,7 +214,11 @@ def chosen(mentions: Sequence[Mention]) -> list[tuple[Mention, Keys]]:
     """The mentions of one passage that stand, in the text's order, each with the keys around it."""
     mentions = _widest([mention for mention in mentions if not _is_empty(mention)])
     alone = _standing_alone(mentions)
-    options = [(named, *_completed(named, alone)) for named in mentions if not _is_strained(named, alone)]
+    tight = sorted(
+        (m for m in mentions if not m.joints and not m.gaps and not is_external(m.code)), key=lambda m: len(m.places)
+    )
+    longest = {place: mention for mention in tight for place in mention.places}
+    options = [(named, *_completed(named, alone)) for named in mentions if not _is_strained(named, alone, longest)]
     options.sort(key=lambda option: (-_merit(*option[:2]), option[1].code))
     winners, layers = list[tuple[Mention, Keys]](), (dict[int, Mention](), dict[int, Mention]())
     for named, mention, keys in options:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ...core.scores import Code
 from ..retrieve.lexicon import commonness
-from ..retrieve.names import Keys, has_seventh_character, without_asides
+from ..retrieve.names import Keys, denials, has_seventh_character, without_asides
 from ..retrieve.words import keys_of, phrase_words, word_list
 from ...icd.catalogue import catalogue, nearest_listed
 from ...icd.rules import children
@@ -20,7 +20,7 @@ from ...icd.rules import children
 # %% ../../../nbs/evidence/rank/10_detail.ipynb #2d7edbe8
 SIDES = keys_of("left right bilateral")
 _PRESUMED = keys_of(
-    "displaced closed female initial primary unilateral disease disorder eye ear limb finger toe"
+    "displaced closed female initial primary unilateral disease disorder eye ear limb"
     " syndrome idiopathic native artery intervertebral diabetes dominant pre existing preexisting substance induced current acquired"
 )
 
@@ -31,6 +31,7 @@ class Claims(NamedTuple):
     needed: tuple[Keys, ...]  # the note must have one key of each
     keys: Keys  # all that it says
     vague: Keys  # what it calls unspecified
+    absent: Keys  # what it is "without", each key marked with "no "
     readiness: float  # how much it looks like a default
 
 # %% ../../../nbs/evidence/rank/10_detail.ipynb #63c5b57d
@@ -38,17 +39,18 @@ class Claims(NamedTuple):
 def claims(code: Code) -> Claims:
     """The claims of the title of `code`."""
     title = catalogue().titles[code]
-    groups, vague, is_denied = list[set[str]](), set[str](), False
+    groups, vague, absent, words = list[set[str]](), set[str](), set[str](), phrase_words(without_asides(title))
     is_list = bool(re.search(r", \w+(?: \w+)?,? (?:and|or) ", title))
-    for word in phrase_words(without_asides(title)):
-        is_denied = word.joint == "without" or (is_denied and word.joint not in ("comma", "with", "cause"))
+    for word, is_denied in zip(words, denials(words), strict=True):
         if (
             word.is_vague
             and not title.startswith(("Unspecified", "Other and unspecified"))
             or (word.is_vague and groups and word.joint)
         ):
             vague.add(word.key)
-        elif not is_denied:
+        elif is_denied:
+            absent.add(f"no {word.key}")
+        else:
             if groups and (word.joint == "and" or (word.joint == "comma" and is_list)):
                 groups[-1].add(word.key)
             else:
@@ -58,7 +60,7 @@ def claims(code: Code) -> Claims:
     needed = tuple(
         frozenset(group) for group in groups if group.isdisjoint(_PRESUMED) and not group <= word_list("weak")
     )
-    return Claims(needed, frozenset[str]().union(*groups), frozenset(vague), readiness)
+    return Claims(needed, frozenset[str]().union(*groups), frozenset(vague), frozenset(absent), readiness)
 
 # %% ../../../nbs/evidence/rank/10_detail.ipynb #b7fa40df
 @cache
@@ -74,16 +76,28 @@ def _inherited(code: Code) -> Keys:
     return claims(code).keys | claims(code).vague | (_inherited(parent) if parent else frozenset())
 
 # %% ../../../nbs/evidence/rank/10_detail.ipynb #ad0e8dd9
+_PIECES = re.compile(r"(?:(?:type|stage|class|grade|non|pre|post)[ -])?\w+", re.IGNORECASE)
+
+
 def _fit(leaf: Code, code: Code, stated: Keys) -> float:
     own, found = claims(leaf), claims(code)
     given = stated | found.keys | found.vague
-    gained = (own.keys & stated) - found.keys - found.vague
+    gained = (own.keys & stated) - found.keys - found.vague | (
+        own.absent - found.absent
+        if own.absent <= stated
+        else own.absent & stated - found.absent
+        if len(own.absent & stated) > 1 or leaf[:3] == "G43"
+        else frozenset()
+    )
     unsupported = [group for group in own.needed if given.isdisjoint(group)]
     if not leaf.startswith(code):
         is_more = gained - word_list("weak") - _PRESUMED.difference(["displaced", "dominant"])
         if unsupported or not is_more or not all(group & _inherited(leaf) for group in found.needed):
             return -100
     unsaid = own.keys - given
+    unsupported += [
+        group for group in own.needed if any(f"no {key}" in stated for key in group) and stated.isdisjoint(group)
+    ]
     return (
         len(gained)
         - sum(3 if group & SIDES else 0.8 if "other" in group else 1.2 for group in unsupported)
@@ -94,12 +108,22 @@ def _fit(leaf: Code, code: Code, stated: Keys) -> float:
     )
 
 
+@cache
+def _telling(category: Code) -> Keys:
+    """Every key that may tell the leaves of a category apart. Most mentions have none, and so need no search."""
+    keys = frozenset[str]().union(
+        *(keys_of(piece) for leaf in leaves(category) for piece in _PIECES.findall(catalogue().titles[leaf]))
+    )
+    return keys | {f"no {key}" for key in keys}
+
+
 @lru_cache(maxsize=100_000)
 def specify(code: Code, stated: Keys) -> Code:
     """The leaf that fits the `stated` keys best, starting from `code`."""
     if has_seventh_character(code):
         return code
-    if len(options := leaves(code[:3] if stated - claims(code).keys else code)) > 60:
+    is_open = not _telling(code[:3]).isdisjoint(stated - claims(code).keys - word_list("weak"))
+    if len(options := leaves(code[:3] if is_open else code)) > 30:
         options = [leaf for leaf in options if leaf.startswith(code) or not _is_far(leaf, code, stated)]
     return max(options, key=lambda leaf: _fit(leaf, code, stated))
 

@@ -99,16 +99,18 @@ def _guessed(passage: Passage, item: list[int], named: Sequence[Mention], lexico
     unexplained = [words[place].key for place in item if all(place not in mention.places for mention in own)]
     telling = [key for key in unexplained if not is_detail(key) and key not in word_list("generic")]
     is_medical = any(not is_english(key) or lexicon.uses.get(key, 0) >= 3 for key in telling)
-    if (
-        not is_medical
-        or len(own) > 1
-        or (own and not is_everyday(own[0]))
-        or (item[0] and not own and named and len(item) < 2)
-    ):
+    reaches_out = any(not set(item).issuperset(mention.places) for mention in own)
+    if not is_medical or reaches_out or (item[0] and not own and named and len(item) < 2):
         return None
     best = next(nearest_mentions(passage, item, lexicon, 3), None)
-    is_better = best and best.similarity >= _LEAST_SIMILARITY and (not own or len(best.keys) > 1)
-    return best if is_better else None
+    if best is None or best.similarity < (0.8 if len(item) == 1 else _LEAST_SIMILARITY):
+        return None
+    if not own:
+        return best
+    # It must use a word that they left, and must not be much further from the phrase than a whole name is.
+    is_fuller = any(key[:6] == other[:6] for key in telling for other in best.keys) and len(best.keys) > 1
+    is_sure = any(not is_everyday(mention) for mention in own)
+    return best if is_fuller and (not is_sure or (best.similarity >= 0.8 and len(own) == 1)) else None
 
 # %% ../../../nbs/evidence/rank/30_findings.ipynb #2a86c9c8
 def findings_in(passage: Passage, mentions: Sequence[Mention], lexicon: Lexicon) -> list[Finding]:

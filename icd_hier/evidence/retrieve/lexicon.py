@@ -18,9 +18,10 @@ from ...core.files import cached, digest, project_file, resource_rows
 from ...core.progress import progress, say
 from ...core.scores import Code
 from ..read.document import tokenize
-from .names import SOURCES, Keys, Name, all_names, has_seventh_character
+from .names import NOTHING, SOURCES, Keys, Name, all_names, has_seventh_character
 from ...icd.catalogue import catalogue, nearest_listed, release_key
 from ...icd.index import index_file
+from ...icd.releases import release_on
 
 # %% ../../../nbs/evidence/retrieve/30_lexicon.ipynb #51d2930f
 @cache
@@ -38,12 +39,18 @@ def is_external(code: Code) -> bool:
     return code.startswith(("V", "W", "X", "Y"))
 
 
+def _listed(code: Code) -> Code:
+    if not code or code in catalogue().titles:
+        return code
+    return next(iter(release_on(None).equivalents(code)), nearest_listed(code) or "")
+
+
 def _best(names: Iterable[Name]) -> list[Name]:
     def doubt(name: Name) -> tuple[Any, ...]:
         is_vague = name.source == "tabular" and name.code in catalogue().parents
         return (
-            name.source != "clinical",
             name.unsaid > 0,
+            name.source != "clinical",
             not name.code,
             is_vague,
             SOURCES.index(name.source),
@@ -52,7 +59,8 @@ def _best(names: Iterable[Name]) -> list[Name]:
 
     kept = dict[tuple[Keys, bool, Keys], Name]()
     for name in sorted(names, key=doubt):
-        name = name._replace(code=nearest_listed(name.code) or "")  # a few entries point to retired codes
+        if name.code != NOTHING:  # a few entries point to retired codes
+            name = name._replace(code=_listed(name.code))
         if name.keys and (name.code or name.see):
             place = name.keys, name.source == "external" or is_external(name.code), frozenset[str]()
             first = kept.setdefault(place, name)

@@ -15,13 +15,13 @@ from itertools import accumulate
 
 from ...core.scores import Code, Span
 from ..read.document import Context, Sentence
-from .lexicon import Lexicon
-from .names import Keys, Name
+from .lexicon import Lexicon, title_words
+from .names import NOTHING, Keys, Name, has_seventh_character, said_keys, without_asides
 from .spelling import corrected
 from .words import Word, implied_by, word_list, words_of
 from ...icd.catalogue import catalogue, title
 from ...icd.codes import dotted, undotted
-from ...icd.rules import is_billable
+from ...icd.rules import children, is_billable
 
 # %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #c8b37aeb
 @dataclass(eq=False)
@@ -84,6 +84,13 @@ class Mention:
     def span(self) -> Span:
         """Its text."""
         return self.passage.span(self.places[0], self.places[-1])
+
+    @property
+    def is_quoted(self) -> bool:
+        """Whether the note gives a billable code, or its very title. No rule should second-guess its detail."""
+        return self.source in ("title", "written") and not any(
+            not has_seventh_character(child) for child in children(self.code)
+        )
 
     @property
     def joints(self) -> list[str]:
@@ -164,9 +171,11 @@ def referred(start: Mention, see: Keys, lexicon: Lexicon, window: Window | None 
 
 # %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #94a3f122
 def _whole_names(passage: Passage, lexicon: Lexicon) -> Iterator[Mention]:
+    everywhere = {key for keys in passage.keys for key in keys}
     for anchor, keys in enumerate(passage.keys):
         if names := [name for key in keys for name in lexicon.filed_under(key)]:
-            window = _window(passage, anchor)
+            names = [name for name in names if name.keys <= everywhere]
+            window = _window(passage, anchor) if names else {}
             present = window.keys()
             for name in [name for name in names if name.keys <= present]:
                 places = sorted({window[key][0] for key in name.keys})
@@ -180,32 +189,47 @@ def _whole_names(passage: Passage, lexicon: Lexicon) -> Iterator[Mention]:
 _LONGEST_TITLE = 45
 
 
+def _title_at(texts: Sequence[str], start: int, ends: set[int], lexicon: Lexicon) -> tuple[Code, int] | None:
+    """The longest title from `start` to one of `ends`, with its seventh character if that is quoted too."""
+    titles = lexicon.titles_from(f"{texts[start]} {texts[start + 1]}")
+    for end in range(start + _LONGEST_TITLE, start + 1, -1) if titles else []:
+        if end in ends and (code := titles.get(" ".join(texts[start:end]))):
+            longer = ((child, title_words(title(child))) for child in children(code) if has_seventh_character(child))
+            quoted = [
+                (child, start + len(words)) for child, words in longer if texts[start : start + len(words)] == words
+            ]
+            return max(quoted, key=lambda pair: pair[1], default=(code, end))
+    return None
+
+
 def _quoted_titles(passage: Passage, lexicon: Lexicon) -> Iterator[Mention]:
     tokens = passage.sentence.tokens
     spoken = [i for i, token in enumerate(tokens) if token.text[0].isalnum()]
-    texts = [tokens[i].text for i in spoken]
+    texts, ends = (
+        [tokens[i].text for i in spoken],
+        {n + 1 for n, i in enumerate(spoken) if spoken[n + 1 : n + 2] != [i + 1]},
+    )
     for start, i in enumerate(spoken[:-1]):
-        if (not start or tokens[i - 1].text in ",:-") and (
-            titles := lexicon.titles_from(f"{texts[start]} {texts[start + 1]}")
-        ):
-            for end in range(min(start + _LONGEST_TITLE, len(spoken)), start + 1, -1):
-                is_whole = end == len(spoken) or spoken[end] > spoken[end - 1] + 1
-                if is_whole and (code := titles.get(" ".join(texts[start:end]))):
-                    is_denied = i and not tokens[i].is_cue and tokens[i].context == tokens[i - 1].context
-                    context = (
-                        tokens[i].context
-                        if is_denied
-                        or (not tokens[i].is_cue and end - start < 4)
-                        or tokens[i].context in ("family", "allergy")
-                        and not tokens[i].is_cue
-                        else "affirmed"
-                    )
-                    if places := passage_places(passage, Span(tokens[i].start, tokens[spoken[end - 1]].end)):
-                        keys = frozenset(passage.words[place].key for place in places)
-                        yield Mention(
-                            code, "title", title(code), passage, places, keys, is_linked=True, context=context
-                        )
-                    break
+        if (not start or tokens[i - 1].text in ",:-") and (found := _title_at(texts, start, ends, lexicon)):
+            (code, end), first = found, tokens[i]
+            is_outside = (
+                end - start < 4
+                or (start > 0 and first.context == tokens[i - 1].context)
+                or first.context in ("family", "allergy")
+                or first.context == "denied"
+            )
+            context = first.context if is_outside and not first.is_cue else "affirmed"
+            if places := passage_places(passage, Span(first.start, tokens[spoken[end - 1]].end)):
+                yield Mention(
+                    code,
+                    "title",
+                    title(code),
+                    passage,
+                    places,
+                    said_keys(without_asides(title(code)))[0],
+                    is_linked=True,
+                    context=context,
+                )
 
 
 def passage_places(passage: Passage, span: Span) -> tuple[int, ...]:
@@ -227,4 +251,9 @@ def _written_codes(passage: Passage) -> Iterator[Mention]:
 # %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #e75e138f
 def mentions_in(passage: Passage, lexicon: Lexicon) -> list[Mention]:
     """All that a passage names, overlapping or not."""
-    return [*_whole_names(passage, lexicon), *_quoted_titles(passage, lexicon), *_written_codes(passage)]
+    found = list(_whole_names(passage, lexicon))
+    blanks = {
+        place: set(m.places) for m in found if m.code == NOTHING and not m.gaps and not m.joints for place in m.places
+    }
+    found = [m for m in found if m.code != NOTHING and not blanks.get(m.places[0], set()).issuperset(m.places)]
+    return [*found, *_quoted_titles(passage, lexicon), *_written_codes(passage)]

@@ -20,7 +20,7 @@ from ...core.files import cached
 from ...core.scores import Array
 from .lexicon import Lexicon, commonness, is_external, lexicon_key
 from .mentions import Mention, Passage, referred
-from .names import Name
+from .names import NOTHING, Name
 
 # %% ../../../nbs/evidence/retrieve/60_nearest.ipynb #23635216
 @cache
@@ -55,10 +55,10 @@ def _kin(key: str) -> list[tuple[str, float]]:
     holders, vocabulary, _ = _index()
     kin = [(key, 1.0)] if key in holders else []
     if len(key) >= 6 and key.isalpha():
-        start = key[: max(5, len(key) - 4)]
+        start = key[: max(5, len(key) - 4 if kin else min(len(key) - 4, 7))]
         for other in vocabulary[bisect_left(vocabulary, start) : bisect_left(vocabulary, start + "~")]:
             rest = len(key) + len(other) - 2 * len(commonprefix([key, other]))
-            if other != key and rest <= 5:
+            if other != key and rest <= (5 if key in holders else 8):
                 kin.append((other, 0.95 - 0.05 * rest))
     return kin
 
@@ -85,7 +85,11 @@ def nearest_names(words: Sequence[Sequence[str]], lexicon: Lexicon, most: int = 
     best = np.argsort(-scores, kind="stable")[: 4 * most]
     names = [(lexicon.parse(_lines()[found[i]]), float(scores[i])) for i in best]
     usable = [
-        pair for pair in names if pair[0].source not in (*lexicon.without, "external") and not is_external(pair[0].code)
+        pair
+        for pair in names
+        if pair[0].source not in (*lexicon.without, "external")
+        and not is_external(pair[0].code)
+        and pair[0].code != NOTHING
     ]
     return sorted(usable, key=lambda pair: -pair[1] - 0.002 * commonness(pair[0].code))[:most]
 
@@ -109,4 +113,5 @@ def nearest_mentions(passage: Passage, places: Sequence[int], lexicon: Lexicon, 
         targets = (
             [found] if name.code else sorted(referred(found, name.see, lexicon), key=lambda other: -len(other.keys))[:1]
         )
+        targets = [target for target in targets if target.code != NOTHING]
         yield from (replace(target, source="nearest", similarity=score) for target in targets)

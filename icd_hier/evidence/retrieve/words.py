@@ -86,9 +86,9 @@ _JOINT_WORDS: dict[Joint, str] = {
     "in": "in|on|at|to|for|by|over|into|involving|affecting|within|around|near|along|under|about|as|(|)|[|]",
     "comma": ",|:|-",
     "and": "and|or|&|nor|plus|as well as|versus|vs",
-    "with": "with|complicated by|associated with|accompanied by|complicating|including",
+    "with": "with|superimposed on|superimposed upon|complicated by|associated with|accompanied by|complicating|including",
     "cause": "due to|secondary to|caused by|related to|from|after|following|because of|in the setting of|in setting of"
-    "|resulting from|as a result of|attributed to|induced by|due",
+    "|2 / 2|resulting from|as a result of|attributed to|induced by|due",
     "without": "without|no|not",
     "break": "he|she|they|we|i|you|it|who|which|that|this|these|there|but|however|although|though|while|when|where"
     "|because|so|then|also|has|have|had|is|are|was|were|be|been|being|will|would|should|could|can|may|might|did|does|do"
@@ -123,9 +123,11 @@ _DIGITS = {
     for numerals in ["i ii iii iv v vi vii viii ix", "one two three four five"]
     for value, numeral in enumerate(numerals.split(), start=1)
 }
+_COMPOUNDING = _PREFIXES | _SCALES | {"status", "metastatic", "metastasized", "spread"}
 _SCALE_AFTER = {"diabetes": "type", "mellitus": "type", "bipolar": "type", "kidney disease": "stage"}
 
 
+@lru_cache(maxsize=10_000)
 def _number(text: str) -> str:
     found = _NUMBER.fullmatch(text)
     return _DIGITS.get(found[1], found[1]) + found[2] if found else ""
@@ -137,6 +139,10 @@ def _compound(texts: Sequence[str], place: int) -> tuple[str, int] | None:
     before = texts[place - 1] if place else ""
     if text in _SCALES and (number := _number(after)):
         return text + number, 2
+    if text == "l5" and after == "s1":
+        return "lumbosacral", 2
+    if text in "2345678" and (level := _LEVEL.fullmatch(before)) and int(text) == int(level[2]) + 1:
+        return level[1] + text, 1  # C4-5
     if text == "status" and after == "post":
         return text, 2
     if text in ("metastatic", "metastasized", "spread") and after in ("to", "disease"):
@@ -172,7 +178,7 @@ def words_of(tokens: Sequence[Token]) -> list[Word]:
     texts, words, place, is_vague = [text for text, _ in pairs], list[Word](), 0, False
     joint: Joint = ""
     while place < len(texts):
-        compound = _compound(texts, place)
+        compound = _compound(texts, place) if len(texts[place]) < 5 or texts[place] in _COMPOUNDING else None
         if not compound and (little := _joint(texts, place)):
             joint, place, is_vague = max(joint, little[0], key=_STRENGTH.__getitem__), place + little[1], False
             continue

@@ -23,13 +23,13 @@ from .neoplasms import cancer_care, spread
 from .pregnancy import pregnancy
 from .reporting import history, sections, statuses, uncertainty, who_and_whether
 from .specificity import fullest, laterality, presumptions, written_codes
-from .status import body_mass, tobacco, vaccines
+from .status import body_mass, chronic_pain, tobacco, vaccines
 
 # %% ../../../nbs/evidence/rules/90_apply.ipynb #6659d10c
 STEPS = [
     who_and_whether, uncertainty, sections, written_codes, history, statuses, stroke_sequelae, tobacco, laterality, drugs, organisms, cancer_care, fullest,
     presumptions, named_pairs, with_convention, manifestations, diabetes, second_codes, hypertension, sepsis, hiv, spread, pregnancy,
-    body_mass, vaccines, external_causes, integral_symptoms, seventh_characters, exclusions,
+    body_mass, vaccines, external_causes, integral_symptoms, chronic_pain, seventh_characters, exclusions,
 ]  # fmt: skip
 
 

@@ -24,7 +24,7 @@ from ...icd.rules import calls_for
 
 # %% ../../../nbs/evidence/rules/30_combinations.ipynb #121d523b
 _UNRELATED = re.compile(
-    r"\b(?:unrelated|not (?:\w+ ){0,2}(?:related|due to|caused by|secondary to|from|associated)|non ?(?:diabetic|hypertensive))\b"
+    r"\b(?:unrelated|not (?:\w+ ){0,2}(?:related|due to|caused by|secondary to|from|associated)|independent of|non ?(?:diabetic|hypertensive))\b"
 )
 
 
@@ -203,13 +203,24 @@ _SECOND_CODES = [
     (("E08.22", "E09.22", "E10.22", "E11.22", "E13.22", "I12", "I13", "D63.1"), "N18"),
     (("I11.0", "I13.0", "I13.2"), "I50"),
     (("E10.621", "E11.621", "E13.621"), "L97.5"),
+    (("J12.82",), "U07.1"),
+    (("J44.0",), "J20"),
+    (("G30", "G31.0", "G31.83"), "F02.8"),
 ]
+
+
+def _is_implied(first: Finding, second: Code) -> bool:
+    return (
+        "bronchitis" in first.keys
+        if second == "J20"
+        else second != "F02.8" or not first.mention.is_quoted or "dementia" in first.keys
+    )
 
 
 def second_codes(case: Case) -> None:
     """Add the code that a combination asks for, if no finding has it."""
     for firsts, second in _SECOND_CODES:
-        if (found := case.stated(*firsts)) and not case.standing(second[:3]):
+        if (found := case.stated(*firsts)) and not case.standing(second[:3]) and _is_implied(found[0], second):
             keys = found[0].keys - claims(found[0].code).keys if found[0].mention.source == "title" else found[0].keys
             code = specify(second, keys | keys_of("other part foot" if second == "L97.5" else ""))
             case.add(
@@ -254,6 +265,8 @@ _PAIRS = [  # a condition, its companion, the stem of their code, and the rule
     (("D64.9",), ("N18",), "D63.1", "with"),
     (("F03",), ("G30", "G20", "G31.83", "G31.0"), "F02.8", "manifestation"),
     (("J18",), ("U07.1",), "J12.82", "manifestation"),
+    (("Z51.89",), ("Z96.6",), "Z47.1", "aftercare"),
+    (("Z51.89",), ("Z98.1", "Z98.89"), "Z48.89", "aftercare"),
     (("N18.5",), ("Z99.2", "N18.6"), "N18.6", "kidney stage"),
 ]
 

@@ -76,7 +76,13 @@ def exclusions(case: Case) -> None:
     codes, kept = list(best)[:300], list[Code]()
     yields = {code: sum(points_to(code, "Excludes1", other) for other in codes if other != code) > 0 for code in codes}
     for code in sorted(
-        codes, key=lambda code: (best[code].rank, yields[code], code[0] in "RZ", -len(best[code].mention.places))
+        codes,
+        key=lambda code: (
+            best[code].rank + 9 * (code[0] == "R"),
+            yields[code],
+            code[0] in "RZ",
+            -len(best[code].mention.places),
+        ),
     ):
         winner = next(
             (
@@ -89,5 +95,6 @@ def exclusions(case: Case) -> None:
         if winner is None:
             kept.append(code)
         else:
+            best[winner].standing = min(best[winner], best[code], key=lambda f: f.rank).standing
             for finding in case.standing(code):
                 bar(finding, "excludes1", winner)

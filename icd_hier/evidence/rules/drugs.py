@@ -64,14 +64,13 @@ _BLAMED_BEFORE = re.compile(
 )
 _BLAMED_AFTER = re.compile(r"^(?:induced|related|associated|toxicity|(?:adverse|side) effect)\b")
 _MISSED_BEFORE = re.compile(
-    r"\b(?:ran out of|run out of|not (?:been )?taking|(?:stopped|quit) taking|missed|missing|skipp\w+|ration\w+|under ?dos\w+|non ?(?:adheren|complian)\w+|forg[eo]t\w* to take|taking (?:less|half)|self discontinued|afford)(?: (?:of|with|to|his|her|the|their|doses?|several|some|\d+|prescribed))*$"
+    r"\b(?:ran out of|run out of|not (?:been )?taking|(?:stopped|quit) taking|missed|missing|skipp\w+|ration\w+|under ?dos\w+|non ?(?:adheren|complian)\w+|forg[eo]t\w* to take|tak(?:es|ing) (?:only )?(?:less|half)|self discontinued|afford)(?: (?:of|with|to|his|her|the|their|doses?|several|some|\d+|prescribed))*$"
 )
 _MISSED_AFTER = re.compile(r"^(?:under ?dos|non ?(?:adheren|complian))")
 
 
 def _with_digit(stem: str, digit: str) -> Code:
-    code = stem + digit
-    return code if code in catalogue().titles else ""
+    return stem + digit if stem + digit in catalogue().titles else ""
 
 # %% ../../../nbs/evidence/rules/50_drugs.ipynb #f896075e
 def _poisoning(case: Case, dose: Dose, here: list[Finding]) -> None:
@@ -152,9 +151,10 @@ def _is_long_term(dose: Dose) -> bool:
         ("therapy", "use", "daily", "dependent", "controlled")
     )
     needs_saying = dose.medicine.long_term in ("Z79.2", "Z79.891", "Z79.1", "Z79.52")
+    needs_saying = needs_saying or dose.medicine.substance.startswith(("heparin", "enoxaparin"))
     is_lasting = (
         not needs_saying
-        or (is_listed and dose.medicine.long_term != "Z79.2")
+        or (is_listed and dose.medicine.substance.startswith(("prednisone", "meloxicam", "celecoxib", "methadone")))
         or re.search(r"long term|chronic|daily|maint|prophyla|suppress", f"{dose.before} {dose.after}")
     )
     return (
@@ -199,3 +199,10 @@ def drugs(case: Case) -> None:
             _adverse_effect(case, dose, here)
         elif is_said and medicine.long_term and _is_long_term(dose):
             case.add(medicine.long_term, "long-term drug", dose.hit)
+        elif (
+            is_said
+            and not medicine.long_term
+            and dose.hit.passage.sentence.section == "medications"
+            and _is_long_term(dose)
+        ):
+            case.add("Z79.899", "other drug", dose.hit)

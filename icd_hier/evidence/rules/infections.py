@@ -77,11 +77,7 @@ def organisms(case: Case) -> None:
         if not f.code.startswith(_UNNAMED_SITE) and f.code[0] in "AGHIJKLMNRT"
     }
     for finding in case.standing(*_UNNAMED_SITE):
-        if (
-            not finding.rules
-            and finding.mention.source not in ("title", "written")
-            and finding.mention.passage.number in placed
-        ):
+        if not finding.rules and not finding.mention.is_quoted and finding.mention.passage.number in placed:
             bar(finding, "organism")
     told = {code for f in case.standing("A40", "A41") for o in _ORGANISMS if o.sepsis == f.code for code in [o.agent]}
     for finding in case.standing("B95", "B96"):

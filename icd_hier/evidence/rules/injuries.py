@@ -69,7 +69,7 @@ def external_causes(case: Case) -> None:
     )
     causes = case.standing("V", "W", "X", "Y")
     for finding in causes:
-        is_quoted = finding.mention.source in ("title", "written")
+        is_quoted = finding.mention.is_quoted
         is_listed = (
             finding.standing == "diagnosis"
             and (finding.mention.source == "clinical" or finding.code[0] in "VW")
@@ -80,12 +80,12 @@ def external_causes(case: Case) -> None:
             and (finding.mention.gaps > 0 or is_everyday(finding.mention) or len(finding.mention.places) == 1)
             and finding.code != "W19"
         )
-        if not is_quoted and (is_loose or not (is_injured or is_listed)):
+        if not is_quoted and (is_loose or finding.code == "X58" or not (is_injured or is_listed)):
             bar(finding, "external cause")
         elif (
             is_injured
             and finding.standing in ("complaint", "present illness", "indication", "", "hospital course")
-            and finding.mention.source == "clinical"
+            and not is_loose
         ):
             finding.rules.append("external cause")
     for vague, kin in [("W19", ("W0", "W1", "V")), ("V89", ("V",))]:

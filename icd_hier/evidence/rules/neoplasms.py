@@ -25,7 +25,7 @@ def spread(case: Case) -> None:
     for finding in case.standing("C79.9") if sited else []:
         bar(finding, "metastasis", sited[0].code)
     has_origin = primaries or case.standing("Z85", "C8", "C9")
-    if sited and not has_origin and sited[0].mention.source not in ("title", "written"):
+    if sited and not has_origin and not sited[0].mention.is_quoted:
         case.add("C80.1", "metastasis", sited[0])
     for finding in case.standing("C80.1", "D49.9") if primaries or case.standing("Z85") else []:
         bar(finding, "fullest", primaries[0].code if primaries else "")

@@ -17,10 +17,10 @@ from ...icd.catalogue import catalogue
 # %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #dbda31d8
 _WEEKS = re.compile(
     r"\b(\d\d?)(?: \+ \d| (?:and )?\d / 7|\.\d)? (?:weeks?|wks?)(?:'s)?(?: (?:and )?\d days?)?(?= (?:of )?(?:gestation|pregnan|intrauterine|estimated gest|ega\b))"
-    r"|\b(\d\d?)w(?:\dd)?\b|(?:\bat|pregnan\w+ ,?|gestation\w*(?: age)?(?: of| is| ,| :)?|g\d+ ?p\d+ ,?|currently|prenatal visit ,?) ?(\d\d?)(?: \+ \d| (?:and )?\d / 7)? (?:weeks?|wks?)\b(?! (?:ago|post|old|of age))"
+    r"|\b(\d\d?)w(?:\dd)?\b|(?:\bat|pregnan\w+ ,?|gestation\w*(?: age)?(?: of| is| ,| :)?|g\d+ ?p\d+ ,?|currently|prenatal visit ,?| ,) ?(\d\d?)(?: \+ \d| (?:and )?\d / 7)? (?:weeks?|wks?)\b(?! (?:ago|post|old|of age))"
 )
 _PREGNANT = re.compile(
-    r"\b(?:pregnant|pregnancy|gestation|gestational|prenatal|antepartum|primigravida|g\d+ ?p\d+|gravida|in labor|preeclampsia)\b"
+    r"\b(?:pregnant|pregnancy|gestation|gestational|prenatal|antepartum|primigravida|g\d+ ?p\d+|gravida|in labor|hyperemesis gravidarum|vaginal delivery|cesarean|preeclampsia)\b"
 )
 _IS_NOW = re.compile(
     r"\b(?:is (?:currently |now )?pregnant|pregnant (?:patient|woman|female|with)|(?:first|second|third) trimester|(?:intrauterine|term|twin) (?:pregnancy|gestation)|in pregnancy|prenatal visit)\b"
@@ -82,7 +82,7 @@ def _at_stage(code: str, stage: Keys, keys: Keys) -> str:
 def pregnancy(case: Case) -> None:
     """Apply Section I.C.15."""
     weeks, obstetric = _weeks(case), [f for f in case.stated("O", "Z34", "Z33.1", "Z3A") if f.rank <= 6]
-    is_named = [f for f in obstetric if f.mention.source in ("title", "written")]
+    is_named = [f for f in obstetric if f.mention.is_quoted]
     if not weeks and not any(f.standing == "diagnosis" for f in obstetric) and not _now(list(case.affirmed(_IS_NOW))):
         for finding in case.standing("O", "Z34", "Z33", "Z37", "Z3A") if case.practice != "findings" else []:
             finding.standing == "diagnosis" or bar(finding, "pregnancy")
@@ -102,7 +102,7 @@ def pregnancy(case: Case) -> None:
             code = specify(stem.rstrip("+"), finding.keys | stage)
             case.add(code, "pregnancy", finding) if stem[-1] == "+" else case.replace(finding, code, "pregnancy")
     for finding in case.standing("O", "Z34"):
-        if finding.mention.source not in ("title", "written"):
+        if not finding.mention.is_quoted:
             code = _at_stage(without_seventh(finding.code), stage, finding.keys)
             finding.code = (
                 _at_stage(code, keys_of("childbirth"), finding.keys)
@@ -126,6 +126,8 @@ def _weeks_and_outcome(case: Case, weeks: tuple[int, Hit] | None, births: list[H
         case.add("Z37.2" if "twin" in case.text else "Z37.0", "delivery", births[0]).standing = "diagnosis"
         if not complications and not case.standing("O80"):
             case.add("O82" if "cesarean" in births[0].text else "O80", "delivery", births[0]).standing = "diagnosis"
+    for finding in case.standing("Z38") if births else []:  # that code is for the baby's own record
+        bar(finding, "delivery")
     for finding in (
         case.standing("O80", "Z34", "Z33.1")
         if complications

@@ -13,6 +13,7 @@ from ...core.files import resource_rows
 from ...core.scores import Code
 from ..rank.choice import is_everyday
 from ..rank.findings import Finding
+from ..retrieve.mentions import Passage
 from .case import Case, bar, by_prefix
 
 # %% ../../../nbs/evidence/rules/20_reporting.ipynb #60217d79
@@ -39,6 +40,11 @@ _OWN_CODES = {
 }
 
 
+def _before_history(code: Code) -> Code:
+    """The condition that a history code is for, since "her mother has a history of stroke" finds one."""
+    return next((prefix for prefix, value in _column("history").items() if value == code), code)
+
+
 def who_and_whether(case: Case) -> None:
     """Bar what is not affirmed of the patient, and give the code that is made for its context."""
     for finding in case.standing():
@@ -46,7 +52,7 @@ def who_and_whether(case: Case) -> None:
         if context in ("affirmed", "uncertain") or finding.code.startswith(_OWN_CODES.get(context, ())):
             continue
         is_clear = context in _COLUMNS and not (is_everyday(finding.mention) and finding.code[0] not in "CI")
-        if is_clear and (other := counterpart(finding.code, context)):
+        if is_clear and (other := counterpart(_before_history(finding.code), context)):
             case.replace(finding, other, context)
         else:
             bar(finding, context)
@@ -70,6 +76,19 @@ _SAME = re.compile(r"\b(?:same|as above|unchanged)\b")
 _OWN_SECTION = {"allergies": ("Z88", "Z91.0"), "family history": _OWN_CODES["family"], "medications": ("Z79",)}
 
 
+def _keywords(case: Case) -> Passage | None:
+    """A list of search terms that an archive has put after a report: no clause, many commas, and words that repeat."""
+    words = case.passages[-1].words if len(case.passages) > 3 else []
+    commas, keys = sum(word.joint == "comma" for word in words), {word.key for word in words}
+    is_list = commas >= 4 and len(words) < 4 * commas and not any(word.joint == "break" for word in words[1:])
+    is_apart = (
+        is_list
+        and not case.passages[-1].sentence.opens_item
+        and case.passages[-1].sentence.heading == case.passages[-2].sentence.heading
+    )
+    return case.passages[-1] if is_apart and len(keys) < len(words) < 120 else None
+
+
 def sections(case: Case) -> None:
     """Bar what stands where no diagnosis is made, and let the final diagnosis override an earlier one."""
     silent = {"instructions", "medications", "allergies", "family history"}
@@ -82,11 +101,12 @@ def sections(case: Case) -> None:
     is_overridden = not any(map(_SAME.search, final)) and any(
         f.mention.passage.sentence.section == "final diagnosis" for f in case.findings
     )
+    keywords = _keywords(case)
     for finding in case.standing():
         is_own = finding.code.startswith(_OWN_SECTION.get(finding.standing, ())) or finding.code == "Z53.31"
-        if finding.standing in silent and not is_own:
+        if (finding.standing in silent and not is_own) or finding.mention.passage is keywords:
             bar(finding, "section")
-        elif finding.standing == "earlier diagnosis" and is_overridden:
+        elif finding.standing == "earlier diagnosis" and is_overridden and finding.code[0] != "Z":
             bar(finding, "final diagnosis")
         elif finding.standing == "earlier diagnosis":
             finding.standing = "diagnosis"
@@ -115,6 +135,16 @@ def _is_past_cancer(case: Case, finding: Finding, is_past: bool) -> bool:
     return bool(is_cured) or (is_past and counterpart(finding.code, "course") == "acute")
 
 # %% ../../../nbs/evidence/rules/20_reporting.ipynb #b6cc86cf
+def _is_operated(finding: Finding) -> bool:
+    """Whether the condition only names an operation, as in "hernia repair"."""
+    after = finding.mention.passage.words[finding.mention.places[-1] + 1 :][:1]
+    return any(
+        not word.joint
+        and word.key in ("repair", "surgery", "removal", "excision", "resection", "extraction", "release", "clipping")
+        for word in after
+    )
+
+
 def _is_past(case: Case, finding: Finding) -> bool:
     is_past = finding.time != "present" or finding.standing == "past history"
     if finding.code[0] == "C":
@@ -123,9 +153,11 @@ def _is_past(case: Case, finding: Finding) -> bool:
         finding.code[0] == "Z"
         or finding.code.startswith(("I69", "I25.2"))
         or "remission" in finding.keys
-        or finding.mention.source in ("title", "written")
+        or finding.mention.is_quoted
     ):
         return False
+    if is_past and _is_operated(finding):
+        return True
     if finding.time == "over":
         is_of_stay = case.practice == "inpatient" and finding.rank <= 2 and finding.code[0] != "F"
         return not is_of_stay or bool(_HISTORY.search(case.around(finding, 5, 0)))
@@ -160,11 +192,7 @@ _OPERATION = re.compile(
 def statuses(case: Case) -> None:
     """Bar a status that the patient does not have yet."""
     for finding in case.standing(*_STATUSES):
-        is_past = (
-            finding.time != "present"
-            or finding.standing == "past history"
-            or finding.mention.source in ("title", "written")
-        )
+        is_past = finding.time != "present" or finding.standing == "past history" or finding.mention.is_quoted
         is_listed = finding.standing == "diagnosis" and (finding.mention.places[0] < 3 or "status" in finding.keys)
         if (
             not is_past

@@ -7,15 +7,18 @@ __all__ = ['side_of', 'on_side', 'laterality', 'presumptions', 'fullest', 'writt
 
 # %% ../../../nbs/evidence/rules/25_specificity.ipynb #0b857d20
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from functools import cache
+from itertools import takewhile
+from os.path import commonprefix
 
 from ...core.scores import Code
 from ..rank.choice import is_everyday, own_keys
-from ..rank.detail import SIDES, claims, specify, without_seventh
+from ..rank.detail import SIDES, claims, leaves, without_seventh
 from ..rank.findings import Finding
-from ..retrieve.words import keys_of, word_list
+from ..retrieve.words import word_list
 from .case import Case, bar
-from ...icd.catalogue import title
+from ...icd.catalogue import nearest_listed, title
 
 # %% ../../../nbs/evidence/rules/25_specificity.ipynb #7dbf344a
 def side_of(code: Code) -> str:
@@ -23,23 +26,47 @@ def side_of(code: Code) -> str:
     return min(claims(code).keys & SIDES, default="")
 
 
+@cache
 def on_side(code: Code, side: str) -> Code:
     """The same leaf for `side`, or `code` if there is none."""
-    other = specify(code, (claims(code).keys - SIDES) | keys_of(side) | {"unilateral"})
-    return other if side_of(other) == side else code
+    own = claims(code)
+    known = own.keys | own.vague | SIDES | {"limb"}
+    nearby = leaves(nearest_listed(code[: max(len(code) - 2, 3)].rstrip(".")) or code) if len(code) > 4 else []
+    same = [
+        leaf for leaf in nearby
+        if side_of(leaf) == side and own.keys - SIDES - {"unilateral"} <= claims(leaf).keys | claims(leaf).vague | claims(leaf[:3]).keys and all(group & known for group in claims(leaf).needed)
+    ]  # fmt: skip
+    return max(
+        same,
+        key=lambda leaf: (len(commonprefix([leaf, code])), leaf[-1] == code[-1], claims(leaf).readiness),
+        default=code,
+    )
 
-# %% ../../../nbs/evidence/rules/25_specificity.ipynb #9fd6dfcd
-def _sides_by_word(case: Case) -> dict[str, set[str]]:
-    sides = defaultdict(set)
+# %% ../../../nbs/evidence/rules/25_specificity.ipynb #5d90d700
+def _sides_by_word(case: Case) -> dict[str, Counter[str]]:
+    """How often each side comes just before each word; under the empty key, before any."""
+    sides = defaultdict[str, Counter[str]](Counter)
     for passage in case.passages:
         for place, word in enumerate(passage.words):
             if word.key in SIDES and word.token.context == "affirmed" and passage.sentence.section != "exam":
-                for near in range(place + 1, min(place + 4, len(passage.words))):
-                    if passage.words[near].joint:
-                        break
-                    for key in [*passage.keys[near], ""]:
-                        sides[key].add(word.key)
+                sides[""][word.key] += 1
+                for near in takewhile(
+                    lambda i: not passage.words[i].joint, range(place + 1, min(place + 4, len(passage.words)))
+                ):  # noqa: B023
+                    for key in passage.keys[near]:
+                        sides[key][word.key] += 1
     return sides
+
+
+def _side(finding: Finding, by_word: dict[str, Counter[str]]) -> str:
+    if own := finding.keys & SIDES:
+        return min(own)
+    telling = own_keys(finding.mention) - word_list("generic").difference(["hand", "foot"])
+    votes = sum((by_word[key] for key in sorted(telling)), Counter[str]())
+    votes = by_word[""] if not votes and finding.standing == "diagnosis" else votes
+    if votes["bilateral"] and votes["left"] and votes["right"]:
+        return "bilateral" if votes is not by_word[""] else ""
+    return next((side for side, count in votes.items() if count >= 0.75 * votes.total()), "")
 
 
 def laterality(case: Case) -> None:
@@ -47,16 +74,12 @@ def laterality(case: Case) -> None:
     by_word = _sides_by_word(case)
     for finding in case.standing():
         code = finding.code
-        if finding.mention.source in ("title", "written") or side_of(code) or on_side(code, "left") == code:
-            continue
-        sides = finding.keys & SIDES or {
-            side
-            for key in own_keys(finding.mention) - word_list("generic").difference(["hand", "foot"])
-            for side in by_word.get(key, ())
-        }
-        sides = sides or (by_word.get("", set()) if finding.standing == "diagnosis" else set())
-        if len(sides) == 1 or sides == {"left", "right", "bilateral"} or "bilateral" in finding.keys:
-            side = min(sides)
+        if (
+            not finding.mention.is_quoted
+            and not side_of(code)
+            and on_side(code, "left") != code
+            and (side := _side(finding, by_word))
+        ):
             codes = (
                 [on_side(code, side)]
                 if on_side(code, side) != code
@@ -73,12 +96,7 @@ _HE, _SHE = re.compile(r"\b(?:he|his|male|man|gentleman|boy)\b"), re.compile(r"\
 def presumptions(case: Case) -> None:
     """Settle sex and dominance."""
     for finding in case.standing("C50", "G81", "G83", "I69"):
-        if finding.mention.source in ("title", "written") or finding.keys & {
-            "dominant",
-            "nondominant",
-            "male",
-            "female",
-        }:
+        if finding.mention.is_quoted or finding.keys & {"dominant", "nondominant", "male", "female"}:
             continue
         if finding.code[0] == "C":
             is_male = len(_HE.findall(case.text)) > 2 * len(_SHE.findall(case.text))
@@ -92,7 +110,11 @@ def presumptions(case: Case) -> None:
 # %% ../../../nbs/evidence/rules/25_specificity.ipynb #7efe7994
 def _says_less(vague: Finding, full: Finding) -> bool:
     less, more = claims(without_seventh(vague.code)), claims(without_seventh(full.code))
-    if vague.code[:3] == full.code[:3] and vague.code[0] not in "RZ":
+    if (
+        vague.code[:3] == full.code[:3]
+        and vague.code[0] not in "RZ"
+        and vague.code[:3] not in ("E08", "E09", "E10", "E11", "E13")
+    ):
         is_inside = (
             less.keys - word_list("weak") < more.keys | claims(full.code[:3]).keys and less.readiness > more.readiness
         )
@@ -100,6 +122,8 @@ def _says_less(vague: Finding, full: Finding) -> bool:
     if vague.code.startswith("E11") and full.code.startswith(("E10", "E08", "E09", "E13", "O24.4")):
         return "type2" not in vague.keys and vague.code == "E11.9"
     is_vague = "unspecified" in title(vague.code).lower() or is_everyday(vague.mention)
+    if (vague.code[0] in "VWXYZ" or full.code[0] in "VWXYZ") and vague.code[:2] != full.code[:2]:
+        return False
     is_kin = (
         vague.code[0] == full.code[0]
         or is_everyday(vague.mention)

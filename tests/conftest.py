@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 
 ROOT = Path(__file__).parent.parent
+os.environ["ICD_HIER_HOME"] = str(ROOT / "tests/absent")  # test the release that ships, whatever the user has installed
 
 
 class Shell:

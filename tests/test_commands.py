@@ -46,6 +46,12 @@ def test_dropout_adds_an_uncertainty(icd_hier, model):
     assert [0 < entry["uncertainty"] <= 1 for entry in json.loads(result.stdout)["codes"]] == [True] * 3
 
 
+def test_a_model_without_rules_has_no_practice_and_refuses_one(icd_hier, model):
+    line = json.loads(icd_hier("code", NOTE, "--model", model, "--format", "jsonl").stdout)
+    assert line["practice"] is line["release"] is None
+    assert "--practice" in icd_hier("code", NOTE, "--model", model, "--practice", "inpatient", status=2).stderr
+
+
 @pytest.mark.parametrize("layout", ["jsonl", "csv"])
 def test_what_code_prints_can_be_evaluated(icd_hier, model, layout):
     coded = icd_hier.folder / f"coded.{layout}"
@@ -84,6 +90,18 @@ def test_the_gold_codes_score_perfectly(icd_hier):
         (["code", "absent.txt", "--model", "."], "There is no file"),
         (["code", NOTE, "--model", "."], "is not a saved model"),
         (["evaluate", "--gold", TABLE, "--predictions", NOTE], "needs the columns"),
+        (["code", NOTE, "--date", "03/04/2021"], "month or its day first"),
+        (["code", NOTE, "--date", "2015-09-30"], "before ICD-10-CM began"),
+        (["code", NOTE, "--date-column", "seen"], "is for a table"),
+        (["code", TABLE, "--date-column", "seen"], "'seen'"),
+        (["code", NOTE, "--terms", TABLE], "'term' and 'code'"),
+        (["audit", "synthetic", "--date-column", "seen"], "is for a table"),
+        (["audit", TABLE, "--date", "soon"], "not a day that we can read"),
+        (["lookup", "E11.99"], "The nearest is E11.9"),
+        (["lookup", "250.00"], "ICD-9"),
+        (["lookup", "gout " * 201], "1,000 characters"),
+        (["update", NOTE], "not a whole zip"),
+        (["update", "."], "has no Tabular List"),
     ],
 )
 def test_a_mistake_is_one_line_and_status_2(icd_hier, arguments, message):

@@ -28,6 +28,7 @@ LAYERS = [
     "bench",
     "app",
 ]
+STAGES = ["read", "retrieve", "rank", "rules"]
 
 
 def modules(root):
@@ -43,20 +44,49 @@ def test_the_package_is_exactly_what_the_notebooks_export(tmp_path):
 
 
 def test_each_library_notebook_exports_a_module_of_its_own():
-    notebooks = [path for layer in LAYERS for path in (ROOT / "nbs" / layer).glob("*.ipynb")]
+    notebooks = [path for layer in LAYERS for path in (ROOT / "nbs" / layer).rglob("*.ipynb")]
+    notebooks = [path for path in notebooks if ".ipynb_checkpoints" not in path.parts]
     targets = [re.search(r"#\| default_exp ([\w.]+)", path.read_text())[1] for path in notebooks]
     assert len(set(targets)) == len(targets) > len(LAYERS)
+    assert not [
+        path.name
+        for path, target in zip(notebooks, targets, strict=True)
+        if target != "__init__" and tuple(target.split(".")[:-1]) != path.relative_to(ROOT / "nbs").parts[:-1]
+    ]
+
+
+def imports_between_folders():
+    """Each pair of a folder and a module that it imports, as names below `icd_hier`."""
+    return {
+        (path.parts[1:-1], tuple(name.split(".")[1:]))
+        for path, source in modules(ROOT).items()
+        if len(path.parts) > 2
+        for name in imported_modules(ast.parse(source), ".".join(path.parts[:-1]))
+    }
 
 
 def test_each_folder_imports_only_from_those_before_it():
-    imports = {
-        (path.parts[1], name.split(".")[1])
-        for path, source in modules(ROOT).items()
-        if len(path.parts) == 3
-        for name in imported_modules(ast.parse(source), ".".join(path.parts[:2]))
-    }
+    imports = {(folder[0], module[0]) for folder, module in imports_between_folders()}
     assert ("models", "training") in imports
     assert not [(user, used) for user, used in imports if LAYERS.index(used) > LAYERS.index(user)]
+
+
+def test_each_stage_of_the_coder_imports_only_from_those_before_it():
+    imports = {
+        (folder[1], module[1])
+        for folder, module in imports_between_folders()
+        if folder[0] == module[0] == "evidence" and folder[-1] in STAGES
+    }
+    assert ("rules", "rank") in imports and {stage for stage, _ in imports} == set(STAGES)
+    assert not [(user, used) for user, used in imports if used not in STAGES[: STAGES.index(user) + 1]]
+
+
+def test_every_import_names_a_module_so_that_runs_can_hash_it():
+    assert not [
+        module
+        for _, module in imports_between_folders()
+        if not ROOT.joinpath("icd_hier", *module).with_suffix(".py").is_file()
+    ]
 
 
 def test_training_and_benchmarks_need_no_notebook_or_plotting_tools():
@@ -70,7 +100,7 @@ def test_training_and_benchmarks_need_no_notebook_or_plotting_tools():
     assert not [module for module, source in sources.items() if re.search(tools, source)]
 
 
-def test_the_wheel_holds_the_settings_and_the_studies(tmp_path, icd_hier):
+def test_the_wheel_holds_the_settings_the_resources_and_the_studies(tmp_path, icd_hier):
     source = tmp_path / "source"
     for folder in ["icd_hier", "nbs", "resources"]:
         shutil.copytree(ROOT / folder, source / folder)
@@ -81,11 +111,16 @@ def test_the_wheel_holds_the_settings_and_the_studies(tmp_path, icd_hier):
     )
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
+        held = set(wheel.namelist())
+    wanted = {f"icd_hier/{path.relative_to(source)}" for path in (source / "resources").rglob("*") if path.is_file()}
+    assert "icd_hier/resources/rules/rules.tsv" in wanted and not wanted - held
+    assert not set(map(str, modules(source))) - held
+    assert sum(path.stat().st_size for path in (source / "resources").rglob("*")) < 10e6
     probe = "from icd_hier.app.reproduce import studies; from icd_hier.core.settings import Profile; Profile.load(); print(*studies())"
     found = subprocess.check_output([sys.executable, "-c", probe], cwd=tmp_path / "site", text=True).split()
     assert found == [
         str(tmp_path / "site/icd_hier/nbs/studies" / path.name) for path in sorted(ROOT.glob("nbs/studies/*.ipynb"))
     ]
-    assert "J18.9" in icd_hier("code", ROOT / "examples/note.txt", PYTHONPATH=str(tmp_path / "site")).stdout
+    assert "E11.9" in icd_hier("code", ROOT / "examples/note.txt", PYTHONPATH=str(tmp_path / "site")).stdout
     icd_hier("reproduce", "--profile", "test", "--only", "data", "--out", "out", PYTHONPATH=str(tmp_path / "site"))
     assert (tmp_path / "out/thesis_figure_3.png").exists()

@@ -66,10 +66,13 @@ def _under_header(rows: Iterator[Sequence[Any]], path: Path, needs: Needs) -> It
     named = max(place for place, key in enumerate(keys, start=1) if key)
     for number, cells in numbered:
         if any(map(as_text, cells)) and cells != header:  # joined exports repeat their header
-            require(
-                len(cells) >= named and not any(map(as_text, cells[named:])),
-                f"Row {number} of {path.name} does not have the header's {named} cells. Put quotes around cells that hold the separator.",
-            )
+            if len(cells) < named or any(map(as_text, cells[named:])):
+                short, long = (
+                    "Write the separator for an empty cell too.",
+                    "Put quotes around cells that hold the separator.",
+                )
+                cure = short if len(cells) < named else long
+                raise UserError(f"Row {number} of {path.name} does not have the header's {named} cells. {cure}")
             yield number, dict(zip(keys, cells, strict=False))
 
 # %% ../../nbs/data/22_tables.ipynb #e4ecb738

@@ -13,7 +13,7 @@ from html import escape
 from itertools import groupby
 from typing import NamedTuple
 
-from .confidence import shipped_weights
+from .confidence import probability, shipped_weights
 from .pipeline import THRESHOLD, Coding, Proposal
 from .rank.findings import Finding
 from .read.document import Sentence, Token
@@ -59,8 +59,10 @@ def _words(mention: Mention, coding: Coding) -> str:
 
 def _retrieval(coding: Coding) -> Stage:
     guessed = [f.mention for f in coding.case.findings if f.mention.source == "nearest"]
-    mentions = sorted([*coding.mentions, *guessed], key=lambda mention: mention.span)
-    rows: list[Sequence[Cell]] = [*dict.fromkeys((_words(m, coding), m.code, m.source, m.name) for m in mentions)]
+    names = dict[tuple[str, str, str], str]()  # the Index has many paths to one code, and the first will do
+    for mention in sorted([*coding.mentions, *guessed], key=lambda mention: (mention.span, mention.referrals)):
+        names.setdefault((_words(mention, coding), mention.code, mention.source), mention.name)
+    rows: list[Sequence[Cell]] = [(*key, name) for key, name in names.items()]
     return Stage("Retrieve", "every name that the words fit", ["Words", "Code", "Source", "Name"], rows)
 
 
@@ -106,13 +108,16 @@ def _ruling(coding: Coding) -> Stage:
 def _strongest(proposal: Proposal, weights: Mapping[str, float]) -> str:
     pulls = {name: value * weights.get(name, 0) for name, value in proposal.features.items()}
     strongest = sorted(pulls, key=lambda name: -abs(pulls[name]))[:3]
-    return "; ".join(f"{pulls[name]:+.1f} {name}" for name in strongest if abs(pulls[name]) >= 0.05)
+    parts = [f"{pulls[name]:+.1f} {name}" for name in strongest if abs(pulls[name]) >= 0.05]
+    if parts and abs((alone := probability(proposal.features, weights)) - proposal.probability) >= 0.01:
+        parts.append(f"the features alone give {alone:.2f}")
+    return "; ".join(parts)
 
 
 def _weighing(coding: Coding, threshold: float, weights: Mapping[str, float]) -> Stage:
     rows = list[Sequence[Cell]]()
     for proposal in (proposal for proposal in coding.proposals if not proposal.barred_by):
-        decision = "no" if proposal.probability < threshold else "first-listed" if proposal.first else "yes"
+        decision = "no" if proposal.probability < threshold else "first" if proposal.first else "yes"
         about = coding.release.title(proposal.code), f"{proposal.probability:.2f}", decision
         rows.append((proposal.code, *about, _strongest(proposal, weights)))
     columns = ["Code", "Title", "Probability", "Assigned", "Strongest features, in log-odds"]
@@ -164,7 +169,7 @@ def _as_html(stage: Stage) -> str:
     rows = "".join(f"<tr>{''.join(f'<td>{_marked(c)}</td>' for c in row)}</tr>" for row in stage.rows[:_MOST_ROWS])
     summary = f"<summary><b>{stage.name}</b> <span>{escape(stage.about)}</span></summary>"
     table = f"<table><tr>{head}</tr>{rows}</table>" if rows else ""
-    return f"<details{' open' * (len(stage.rows) <= 40)}>{summary}{table}{_rest(stage)}</details>"
+    return f"<details{' open' * (len(stage.rows) <= 60)}>{summary}{table}{_rest(stage)}</details>"
 
 # %% ../../nbs/evidence/95_explanation.ipynb #2e768884
 @dataclass(frozen=True, repr=False)

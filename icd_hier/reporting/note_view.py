@@ -70,6 +70,7 @@ _STYLE = """<style>
 .icd mark { color: inherit; background: #e9edf1; border-bottom: 2px dotted #777 }
 .icd mark.accepted { background: #d6eaf8; border-bottom: 2px solid #0072b2 } .icd li.accepted { border-left-color: #0072b2 }
 .icd mark.review { background: #fdeec9; border-bottom: 2px dashed #b87a00 } .icd li.review { border-left: 4px dashed #b87a00 }
+.icd mark.unsupported { background: #fbdccf; border-bottom: 3px double #b03a00 }
 .icd li.unsupported { border-left: 4px double #b03a00; background: #fbe9e2 } .icd li small { display: block; color: #3d4856 }
 .icd mark.missing { background: #d8f0e5; border-bottom: 2px dotted #006b4f } .icd li.missing { border-left: 4px dotted #006b4f }
 </style>"""

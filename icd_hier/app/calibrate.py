@@ -7,19 +7,41 @@ __all__ = ['calibrate_coder']
 
 # %% ../../nbs/app/95_calibrate.ipynb #69587965
 from dataclasses import replace
+from datetime import date
 from os import PathLike
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
+import pandas as pd
 
 from ..core.errors import UserError, require
+from ..core.progress import progress
+from ..core.scores import Scores
 from ..data.corpus import Corpus
 from ..data.labels import charted_codes
 from ..evaluation.decisions import DecisionSettings, accept_threshold, codes_needed, precision_bound
+from ..evidence.pipeline import Proposal
+from ..evidence.rules.case import Practice
 from ..icd.codes import truncate
-from ..models.trained import load_coder, model_destination, note_hash
+from ..icd.releases import parse_day
+from ..models.evidence import EvidenceCoder, as_scores
+from ..models.trained import TrainedCoder, load_coder, model_destination, note_hash
 
 # %% ../../nbs/app/95_calibrate.ipynb #61e2fe8b
+def _scored(model: TrainedCoder, notes: pd.DataFrame) -> tuple[Scores, TrainedCoder]:
+    if not isinstance(coder := model.coder, EvidenceCoder):
+        return model.scores(notes["text"].tolist()), model
+    days, shown = [parse_day(day) for day in notes.get("date", [None] * len(notes))], set[str]()
+
+    def proposals(text: str, day: date | None) -> list[Proposal]:
+        shown.add((coding := coder.coding(text, day=day)).case.practice)
+        return coder.listed(coding)
+
+    scores = as_scores(map(proposals, progress(notes["text"].tolist(), "Coding"), days))
+    others = [name for name in get_args(Practice) if name not in shown]
+    return scores, replace(model, coder=replace(coder, acceptance=dict.fromkeys(others)))
+
+# %% ../../nbs/app/95_calibrate.ipynb #4bfc1b9f
 def calibrate_coder(
     corpus: Corpus,
     precision: float,
@@ -36,7 +58,7 @@ def calibrate_coder(
     charted = charted_codes(notes, procedures=True)
     gold = [[truncate(code, coder.labels.settings.code_length) for code in codes] for codes in charted]
 
-    scores = coder.scores(notes["text"].tolist())
+    scores, coder = _scored(coder, notes)
     assigned, hits, needed = coder.decision.assigned(scores), scores.hits(gold), codes_needed(precision)
     require(
         assigned.sum() >= needed,

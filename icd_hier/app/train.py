@@ -11,12 +11,15 @@ from dataclasses import replace
 from os import PathLike
 from typing import Any
 
-from ..core.progress import say
+import pandas as pd
+
+from ..core.progress import progress, say
 from ..core.settings import Profile, filled, settings_file
 from ..data.corpus import Corpus
 from ..data.labels import LabelSettings, LabelSpace
 from ..evaluation.decisions import DecisionSettings
 from ..evaluation.evaluate import evaluate
+from ..models.evidence import EvidenceCoder
 from ..models.registry import entry
 from ..models.trained import model_destination
 from ..runs.execution import execute
@@ -26,6 +29,22 @@ from ..runs.run import Run
 from ..training.team import team
 
 # %% ../../nbs/app/92_train.ipynb #754473d5
+def _default_f1(test: pd.DataFrame, language: str) -> float:
+    default = EvidenceCoder(language)
+    assigned = [default.coding(text).assigned for text in progress(test["text"].tolist(), "Coding with the default")]
+    return float(evaluate(test, dict(zip(test["note_id"], assigned, strict=True)), resamples=0)["micro_f1"])
+
+
+def _what_was_learned(coder: EvidenceCoder) -> dict[str, Any]:
+    trial = coder.trial or {}
+    return {
+        "cross_validated_micro_f1": trial.get("trained_f1"),
+        "default_cross_validated_micro_f1": trial.get("default_f1"),
+        "kept_the_default": coder.learned is None,
+        "lifted_rules": trial.get("lifted", {}),
+    }
+
+# %% ../../nbs/app/92_train.ipynb #97eed4b7
 def train_coder(
     model: str,
     corpus: Corpus,
@@ -63,6 +82,10 @@ def train_coder(
         result |= {"gold_codes_covered": labels.coverage(corpus)} | {
             f"test_{name}": metrics[name] for name in ["micro_f1", "macro_f1", "codes_per_note"]
         }
+        if isinstance(trained.coder, EvidenceCoder):
+            result["default_test_micro_f1"] = (
+                _default_f1(test, corpus.language) if trained.coder.learned else metrics["micro_f1"]
+            )
         if model in settings_file()["families"]["benchmark"].split():
             result |= {f"test_benchmark_{name}": lenient[name] for name in ["micro_f1", "macro_f1"]}
-    return result
+    return result | (_what_was_learned(trained.coder) if isinstance(trained.coder, EvidenceCoder) else {})

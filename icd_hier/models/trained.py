@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, cast, get_args, overload
 from ..core.coder import Coder, DefinitionCoder, DropoutCoder
 from ..core.errors import UserError, require, require_known
 from ..core.files import digest, read_record, write_record, writing
-from ..core.progress import progress
+from ..core.progress import progress, say
 from ..core.scores import DEPTH, Scores
 from ..core.settings import Profile, filled
 from ..data.definitions import read_definitions
@@ -184,8 +184,9 @@ class TrainedCoder:
         from icd_hier.evidence.explanation import Explanation
 
         _check([note])
-        coding = self._evidence("explanations").coding(note, _practice(practice), parse_day(date), read_terms(terms))
-        return Explanation(coding, self.decision.threshold)
+        coder = self._evidence("explanations")
+        coding = coder.coding(note, _practice(practice), parse_day(date), read_terms(terms))
+        return Explanation(coding, self.decision.threshold, {} if coder.learned else coder.weights)
 
     def _evidence(self, wanted: str) -> EvidenceCoder:
         if not isinstance(self.coder, EvidenceCoder):
@@ -318,6 +319,17 @@ def load_coder(
     model = _default() if folder is None else _opened(Path(folder).expanduser())
     return model if definitions is None else model.with_definitions(definitions)
 
+# %% ../../nbs/models/69_trained.ipynb #0fe2e510
+def _migrated(path: Path, model: TrainedCoder) -> TrainedCoder:
+    if not (isinstance(coder := model.coder, EvidenceCoder) and coder.was_migrated):
+        return model
+    say(
+        f"{path} is from an earlier release. It keeps what it learned, but its scores have moved, so its review threshold is void "
+        "and every code is flagged. Run `icd-hier calibrate` for a new one, or train it again."
+    )
+    coder = replace(coder, threshold=model.decision.threshold, was_migrated=False)
+    return replace(model, coder=coder, decision=replace(model.decision, accept=None))
+
 
 def _opened(path: Path) -> TrainedCoder:
     require(path.is_dir(), f"There is no model folder {path}. Make one with `icd-hier train`.")
@@ -331,13 +343,15 @@ def _opened(path: Path) -> TrainedCoder:
     settings: Any = filled(kind.settings_type, record["settings"])
     labels = LabelSpace(**record["labels"] | {"settings": LabelSettings(**record["labels"]["settings"])})
     rules = Decision(**record["decision"]), HierarchyRule(**record["hierarchy"])
-    model = TrainedCoder(
-        record["name"],
-        settings,
-        kind.load(path, settings),
-        labels,
-        *rules,
-        record["trained_on"],
-        record.get("definitions", {}),
+    return _migrated(
+        path,
+        TrainedCoder(
+            record["name"],
+            settings,
+            kind.load(path, settings),
+            labels,
+            *rules,
+            record["trained_on"],
+            record.get("definitions", {}),
+        ),
     )
-    return model

@@ -6,10 +6,13 @@
 __all__ = ['packaged']
 
 # %% ../../nbs/runs/78_packaging.ipynb #32d5ebe5
+from dataclasses import replace
+
 from ..data.corpus import Corpus
 from ..data.labels import LabelSpace
 from ..evaluation.decisions import Decision, DecisionSettings
 from ..evaluation.hierarchy_rule import HierarchyRule
+from ..models.evidence import EvidenceCoder
 from ..models.trained import TrainedCoder, note_hash
 from .run import Run
 
@@ -18,12 +21,14 @@ def packaged(run: Run, corpus: Corpus, labels: LabelSpace, deciding: DecisionSet
     """The model of `run`, with decisions from its validation notes."""
     val, scores = labels.apply(corpus).examples("val"), run.scores("val")
     decision = Decision.fit(scores, val.codes, val.patients, deciding)
+    if isinstance(coder := run.coder(), EvidenceCoder):  # its threshold was chosen on all its notes, out of fold
+        decision = replace(decision, threshold=coder.threshold)
     about = {key: getattr(corpus, key) for key in ["name", "language", "public", "synthetic", "fingerprint"]}
     about["notes"] = sorted(map(note_hash, corpus.notes["text"][corpus.notes["split"] != "test"]))
     return TrainedCoder(
         run.model,
         run.model_settings,
-        run.coder(),
+        coder,
         labels,
         decision,
         HierarchyRule.fit(scores, val.codes, decision.threshold),

@@ -7,6 +7,7 @@ __all__ = ['RUN_FORMAT', 'Run']
 
 # %% ../../nbs/runs/71_run.ipynb #e8bbf5d4
 import json
+import zlib
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -25,6 +26,11 @@ from .source import code_hash
 
 # %% ../../nbs/runs/71_run.ipynb #5ff63d78
 RUN_FORMAT = ("run", 1)
+
+
+def _checksums(path: Path) -> list[int]:
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    return [zlib.crc32(file.read_bytes()) for file in files]
 
 
 def _folder_contents(name: str) -> list[tuple[str, int, int]]:
@@ -54,7 +60,7 @@ class Run:
         coder, settings = entry(model).load(), {"keep_model": profile["keep_model"]}
         for kind in (coder.settings_type, LabelSettings):
             settings |= asdict(profile.read(kind))
-        resources = [project_file(name).read_text(encoding="utf-8") for name in getattr(coder, "resources", [])]
+        resources = [_checksums(project_file(name)) for name in getattr(coder, "resources", [])]
         inputs = digest(
             [
                 version("simple-icd-10-cm"),

@@ -17,6 +17,7 @@ from icd_hier.evidence.confidence import (
     Features,
     about_note,
     features_of,
+    genre_of,
     is_plainly_listed,
     probability,
     shipped_weights,
@@ -116,21 +117,36 @@ def _is_required(finding: Finding, case: Case) -> bool:
     )
 
 
+def _is_unaddressed(proposal: Proposal, is_visit: bool) -> bool:
+    """Whether a visit that lists its diagnoses has this illness only in its history, or in passing."""
+    best = proposal.findings[0]
+    is_background = best.standing != "diagnosis" or (best.is_in_prose and best.time == "history")
+    is_treated = (
+        best.standing == "discussion" and not best.mention.passage.sentence.label and proposal.code[0] not in "RG"
+    )
+    return is_visit and is_background and not is_treated and proposal.code < "V" and proposal.code[:3] != "F17"
+
+
 def weighed(case: Case, weights: Mapping[str, float]) -> list[Proposal]:
     """The codes of a case that the rules have done with, the likeliest first."""
     by_code, about, proposals = defaultdict(list), about_note(case), []
     for finding in sorted(
-        case.findings, key=lambda f: (bool(f.barred_by), f.rank, f.mention.gaps, -f.mention.similarity)
+        case.findings, key=lambda f: (bool(f.barred_by), f.rank, f.is_in_prose, f.mention.gaps, -f.mention.similarity)
     ):
         if finding.code not in by_code or bool(finding.barred_by) == bool(by_code[finding.code][0].barred_by):
             by_code[finding.code].append(finding)
+    is_visit = genre_of(case, about) in ("visit", "problem oriented") and any(
+        f.standing == "diagnosis" and not f.is_in_prose for f in case.standing()
+    )
     for code, findings in by_code.items():
         features = {} if findings[0].barred_by else features_of(findings, case, about)
         chance = probability(features, weights) if features else 0.0
         is_required = features and any(_is_required(finding, case) for finding in findings[:10])
-        proposals.append(
-            Proposal(code, findings, max(chance, THRESHOLD + chance / 10) if is_required else chance, features)
-        )
+        proposals.append(proposal := Proposal(code, findings, chance, features))
+        if is_required:
+            proposal.probability = max(chance, THRESHOLD + chance / 10)
+        elif _is_unaddressed(proposal, is_visit):
+            proposal.probability = chance * THRESHOLD
     proposals.sort(key=lambda proposal: (-proposal.probability, proposal.code))
     if proposals and not proposals[0].barred_by and (proposals[0].findings[0].rank <= 5 or len(case.text) > 600):
         proposals[0].probability = max(proposals[0].probability, THRESHOLD)

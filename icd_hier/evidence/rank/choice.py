@@ -14,7 +14,7 @@ from .detail import SIDES, claims, specify
 from ..retrieve.lexicon import commonness, is_external
 from ..retrieve.mentions import Mention, Passage, is_detail
 from ..retrieve.names import SOURCES, Keys
-from ..retrieve.words import word_list
+from ..retrieve.words import keys_of, word_list
 from ...icd.rules import calls_for
 
 # %% ../../../nbs/evidence/rank/20_choice.ipynb #14ff68e4
@@ -48,24 +48,46 @@ def _standing_alone(mentions: Sequence[Mention]) -> set[int]:
     }
 
 
+def _is_tight(mention: Mention) -> bool:
+    """Whether its words stand together, and it takes no abbreviation by halves."""
+    if mention.source == "title":
+        return True
+    words, (first, last) = mention.passage.words, (mention.places[0], mention.places[-1])
+    inside = {id(words[place].token) for place in mention.places}
+    is_halved = len(inside) > 1 and any(
+        0 <= place < len(words) and id(words[place].token) in inside and not is_detail(words[place].key)
+        for place in (first - 1, last + 1)
+    )
+    return not mention.joints and not mention.gaps and not is_halved
+
+
 def _breaks_a_name(mention: Mention, longest: dict[int, Mention]) -> bool:
     """Whether it takes some words of a phrase's own name and leaves others, as "kidney infection" would of "kidney injury due to infection"."""
     words = mention.passage.words
+    if not mention.joints and not mention.keys.isdisjoint(word_list("decisive")):
+        return False
     for other in {longest[place] for place in mention.places if place in longest}:
         left = (words[place].key for place in other.places if place not in mention.places)
-        if any(not is_detail(key) and key not in mention.optional and key not in mention.keys for key in left):
+        if not is_external(mention.code) and any(
+            not is_detail(key) and key not in mention.optional and key not in mention.keys for key in left
+        ):
             return True
     return False
 
 
-def _is_strained(mention: Mention, alone: set[int], longest: dict[int, Mention]) -> bool:
+def _is_strained(mention: Mention, alone: set[int]) -> bool:
     joints = set(mention.joints)
     if not joints or mention.source == "title":
         return False
     conditions = alone.intersection(mention.passage.phrases[place] for place in mention.places)
     is_list = len(conditions) > 1 and not mention.is_linked and joints != {"cause"}
-    if "and" not in joints and _breaks_a_name(mention, longest):
-        return True
+    if (
+        "cause" in joints
+        and len(conditions) > 1
+        and mention.manifestation
+        and mention.passage.words[mention.places[0]].key not in keys_of(mention.name.partition(">")[0])
+    ):
+        return True  # "sepsis due to pyelonephritis" is not "pyelonephritis in sepsis"
     return (
         is_list
         or "without" in joints
@@ -119,21 +141,42 @@ def _stated(mention: Mention, alone: set[int]) -> dict[str, int]:
     return stated
 
 # %% ../../../nbs/evidence/rank/20_choice.ipynb #55b45087
-def _completed(mention: Mention, alone: set[int]) -> tuple[Mention, Keys]:
+def _completed(mention: Mention, alone: set[int], longest: dict[int, Mention]) -> tuple[Mention, Keys]:
     """A mention with its most exact code, and all the words that this took; and the keys around it."""
     stated, words, phrases = _stated(mention, alone), mention.passage.words, mention.passage.phrases
-    keys = mention.keys.union(stated)
-    code = specify(
-        mention.code, frozenset() if mention.source == "written" or (mention.is_quoted and not stated) else keys
-    )
-    used = {stated[key] for key in (claims(code).keys - claims(mention.code).keys - mention.keys) & stated.keys()}
     own = {phrases[place] for place in mention.places}
-    optional = {
-        place
+    foreign = {
+        key: longest[place]
         for key, place in stated.items()
-        if phrases[place] in own and (key in mention.optional or (key == words[place].key and key in claims(code).keys))
+        if place in longest
+        and set(mention.places).isdisjoint(longest[place].places)
+        and (phrases[place] not in own or not longest[place].joints)
     }
-    return replace(mention, code=code, places=tuple(sorted({*mention.places, *used, *optional}))), keys
+    code = (
+        mention.code
+        if mention.source == "written"
+        else specify(mention.code, frozenset() if mention.is_quoted and not stated else mention.keys.union(stated))
+    )
+    # Another name's words may be used only if all of them are: "with ascites", but not half of "with aortic stenosis".
+    if stolen := {
+        key
+        for key, other in foreign.items()
+        if key not in mention.keys and not own_keys(other) <= claims(code).keys | mention.keys and not is_detail(key)
+    }:
+        stated = {key: place for key, place in stated.items() if key not in stolen}
+        code = specify(mention.code, mention.keys.union(stated)) if stolen & claims(code).keys else code
+    used = {stated[key] for key in (claims(code).keys - claims(mention.code).keys - mention.keys) & stated.keys()}
+    spare = {
+        key: place
+        for key, place in stated.items()
+        if phrases[place] in own and (key not in foreign or len(foreign[key].places) == 1)
+    }
+    used |= {
+        place
+        for key, place in spare.items()
+        if key in mention.optional or (key == words[place].key and key in claims(code).keys)
+    }
+    return replace(mention, code=code, places=tuple(sorted({*mention.places, *used}))), mention.keys.union(stated)
 
 # %% ../../../nbs/evidence/rank/20_choice.ipynb #514a454b
 _JOINT_COST = {"comma": 0.3, "and": 0.45, "with": 0.15, "cause": 0.1, "without": 0, "break": 0}
@@ -214,11 +257,14 @@ def chosen(mentions: Sequence[Mention]) -> list[tuple[Mention, Keys]]:
     """The mentions of one passage that stand, in the text's order, each with the keys around it."""
     mentions = _widest([mention for mention in mentions if not _is_empty(mention)])
     alone = _standing_alone(mentions)
-    tight = sorted(
-        (m for m in mentions if not m.joints and not m.gaps and not is_external(m.code)), key=lambda m: len(m.places)
-    )
+    tight = sorted((m for m in mentions if _is_tight(m) and not is_external(m.code)), key=lambda m: len(m.places))
     longest = {place: mention for mention in tight for place in mention.places}
-    options = [(named, *_completed(named, alone)) for named in mentions if not _is_strained(named, alone, longest)]
+    options = [(named, *_completed(named, alone, longest)) for named in mentions if not _is_strained(named, alone)]
+    options = [
+        (named, full, keys)
+        for named, full, keys in options
+        if _is_tight(named) or "and" in named.joints or not _breaks_a_name(full, longest)
+    ]
     options.sort(key=lambda option: (-_merit(*option[:2]), option[1].code))
     winners, layers = list[tuple[Mention, Keys]](), (dict[int, Mention](), dict[int, Mention]())
     for named, mention, keys in options:

@@ -60,7 +60,14 @@ def claims(code: Code) -> Claims:
     needed = tuple(
         frozenset(group) for group in groups if group.isdisjoint(_PRESUMED) and not group <= word_list("weak")
     )
-    return Claims(needed, frozenset[str]().union(*groups), frozenset(vague), frozenset(absent), readiness)
+    keys = frozenset[str]().union(*groups)
+    return Claims(
+        needed,
+        keys | {key[:-1] for key in keys if re.fullmatch(r"stage\d[abc]", key)},
+        frozenset(vague),
+        frozenset(absent),
+        readiness,
+    )
 
 # %% ../../../nbs/evidence/rank/10_detail.ipynb #b7fa40df
 @cache
@@ -92,7 +99,10 @@ def _fit(leaf: Code, code: Code, stated: Keys) -> float:
     unsupported = [group for group in own.needed if given.isdisjoint(group)]
     if not leaf.startswith(code):
         is_more = gained - word_list("weak") - _PRESUMED.difference(["displaced", "dominant"])
-        if unsupported or not is_more or not all(group & _inherited(leaf) for group in found.needed):
+        is_rest = unsupported == [{"other"}] and bool(
+            is_more - SIDES - word_list("detail").difference(["persistent"])
+        )  # "other persistent ..."
+        if (unsupported and not is_rest) or not is_more or not all(group & _inherited(leaf) for group in found.needed):
             return -100
     unsaid = own.keys - given
     unsupported += [

@@ -20,7 +20,7 @@ from ..retrieve.mentions import Mention, Passage, is_detail
 from ..retrieve.names import Keys
 from ..retrieve.nearest import nearest_mentions
 from ..retrieve.spelling import is_english
-from ..retrieve.words import word_list
+from ..retrieve.words import keys_of, word_list
 
 # %% ../../../nbs/evidence/rank/30_findings.ipynb #31c51abe
 STANDINGS = [
@@ -73,6 +73,11 @@ class Finding:
         return next((token.time for token in tokens if token.time != "present"), "present")
 
     @property
+    def is_in_prose(self) -> bool:
+        """Whether a verb or a pronoun comes before it in its sentence."""
+        return any(word.joint == "break" for word in self.mention.passage.words[: min(self.mention.places[0] + 1, 60)])
+
+    @property
     def rank(self) -> int:
         """The place of its standing; 0 is the best."""
         return STANDINGS.index(self.standing)
@@ -105,6 +110,11 @@ def _guessed(passage: Passage, item: list[int], named: Sequence[Mention], lexico
     best = next(nearest_mentions(passage, item, lexicon, 3), None)
     if best is None or best.similarity < (0.8 if len(item) == 1 else _LEAST_SIMILARITY):
         return None
+    unsaid = best.keys.difference(*(passage.keys[place] for place in item)) - keys_of(
+        "disease disorder syndrome other neoplasm malignant benign"
+    )
+    if unsaid & (word_list("generic") | word_list("everyday") | {"elevated"}) and not best.referrals:
+        return None  # "stress test" is near "abnormal stress test", and lacks what matters
     if not own:
         return best
     # It must use a word that they left, and must not be much further from the phrase than a whole name is.

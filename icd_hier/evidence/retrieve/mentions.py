@@ -233,8 +233,9 @@ def _quoted_titles(passage: Passage, lexicon: Lexicon) -> Iterator[Mention]:
 
 
 def passage_places(passage: Passage, span: Span) -> tuple[int, ...]:
-    """The words that start within `span`."""
-    first, last = (bisect_left(passage.words, offset, key=lambda word: word.token.start) for offset in span)
+    """The words that `span` touches."""
+    first = bisect_left(passage.words, span.start + 1, key=lambda word: word.end)
+    last = bisect_left(passage.words, span.end, key=lambda word: word.token.start)
     return tuple(range(first, last))
 
 # %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #48fb657f

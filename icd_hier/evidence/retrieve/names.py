@@ -80,7 +80,7 @@ _CODERS_ASIDE = re.compile(
     re.I,
 )
 _VAGUE = keys_of(
-    "site side organism type part cause origin severity trimester degree portion region body ligament eye ear limb"
+    "site side organism type part cause origin severity trimester degree portion region body ligament"
     " stage duration etiology level behavior nature intent agent substance laterality weeks gestation morphology"
 )
 

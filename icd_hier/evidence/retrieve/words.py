@@ -18,7 +18,7 @@ from ..read.document import Token, tokenize
 # %% ../../../nbs/evidence/retrieve/10_words.ipynb #67ef7572
 _BRITISH = re.compile(r"(?<!\b[st])(?<!\bsh)[ao]e(?=\w{2})|(?<=\w{3})our$")
 _PLURAL = re.compile(
-    r"(?<=\w{2})ies$|(?:(?<=ss)|(?<=x)|(?<=sh)|(?<=[tn]ch)|(?<=[nr]us))es$|(?<=\w{2}[^siu])s$|(?<=\w{3}a)e$"
+    r"(?<=\w{2})ies$|(?:(?<=ss)|(?<=x)|(?<=sh)|(?<=[tn]ch)|(?<=[nr]us))es$|(?<=\w{2}[^siu])s$|(?<=\w{2}[^i]a)e$"
 )
 
 

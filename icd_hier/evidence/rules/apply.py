@@ -8,7 +8,9 @@ __all__ = ['STEPS', 'apply_rules']
 # %% ../../../nbs/evidence/rules/90_apply.ipynb #9d5f3ba7
 from .case import Case
 from icd_hier.evidence.rules.combinations import (
+    acute_and_chronic,
     diabetes,
+    diabetes_type,
     hypertension,
     manifestations,
     named_pairs,
@@ -20,7 +22,7 @@ from .drugs import drugs
 from .infections import hiv, organisms, sepsis
 from .injuries import external_causes, seventh_characters, stroke_sequelae
 from .neoplasms import cancer_care, spread
-from .pregnancy import pregnancy
+from .pregnancy import newborn, pregnancy
 from .reporting import history, sections, statuses, uncertainty, who_and_whether
 from .specificity import fullest, laterality, presumptions, written_codes
 from .status import body_mass, chronic_pain, tobacco, vaccines
@@ -28,7 +30,7 @@ from .status import body_mass, chronic_pain, tobacco, vaccines
 # %% ../../../nbs/evidence/rules/90_apply.ipynb #6659d10c
 STEPS = [
     who_and_whether, uncertainty, sections, written_codes, history, statuses, stroke_sequelae, tobacco, laterality, drugs, organisms, cancer_care, fullest,
-    presumptions, named_pairs, with_convention, manifestations, diabetes, second_codes, hypertension, sepsis, hiv, spread, pregnancy,
+    presumptions, acute_and_chronic, diabetes_type, named_pairs, with_convention, manifestations, diabetes, second_codes, hypertension, sepsis, hiv, spread, newborn, pregnancy,
     body_mass, vaccines, external_causes, integral_symptoms, chronic_pain, seventh_characters, exclusions,
 ]  # fmt: skip
 

@@ -48,7 +48,11 @@ _STAY = re.compile(
 def practice_of(document: Document) -> Practice:
     """The practice that a note's headings point to."""
     sections = {sentence.section for sentence in document.sentences}
-    if any(map(_STAY.search, document.headings)):
+    words = {token.text for sentence in document.sentences for token in sentence.tokens}
+    is_told = "admitted" in words and any(
+        h.startswith(("final diagnos", "principal diagnos")) for h in document.headings
+    )
+    if is_told or any(map(_STAY.search, document.headings)):
         return "inpatient"
     return "outpatient" if sections & {"assessment", "final diagnosis", "earlier diagnosis", "plan"} else "findings"
 

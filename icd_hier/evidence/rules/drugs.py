@@ -60,7 +60,7 @@ _INTENTS = [
     ("3", r"assault|homicid"),
 ]
 _BLAMED_BEFORE = re.compile(
-    r"\b(?:due to|secondary to|from|caused by|induced by|related to|attributed to|after (?:starting|taking)|(?:adverse|side) (?:effects?|reactions?) (?:of|to|from)|reaction to)(?: (?:his|her|the|a|an|new|recent|chronic|long term|prescribed|use of|iv|oral|therapeutic|high dose|\w+ and))*$"
+    r"\b(?:due to|secondary to|from|caused by|induced by|related to|attributed to|aggravated by|after (?:starting|taking)|(?:adverse|side) (?:effects?|reactions?) (?:of|to|from)|reaction to)(?: (?:his|her|the|a|an|new|recent|chronic|long term|prescribed|use of|iv|oral|therapeutic|high dose|\w+ and))*$"
 )
 _BLAMED_AFTER = re.compile(r"^(?:induced|related|associated|toxicity|(?:adverse|side) effect)\b")
 _MISSED_BEFORE = re.compile(
@@ -84,10 +84,14 @@ def _poisoning(case: Case, dose: Dose, here: list[Finding]) -> None:
 
 
 def _adverse_effect(case: Case, dose: Dose, here: list[Finding]) -> None:
+    is_after = bool(_BLAMED_AFTER.search(dose.after))  # "steroid-induced hyperglycemia"
     effects = [
         f
         for f in here
-        if not f.code.startswith(("Z", "T3", "T4", "T5")) and abs(f.mention.span.start - dose.hit.span.start) < 90
+        if not f.code.startswith(("Z", "T3", "T4", "T5", "D84"))
+        and -15
+        < (f.mention.span.start - dose.hit.span.end if is_after else dose.hit.span.start - f.mention.span.end)
+        < (30 if is_after else 70)
     ]
     if code := _with_digit(dose.medicine.poisoning, "5"):
         if effects or dose.after.startswith(("toxicity", "adverse", "side")) or "effect" in dose.before:
@@ -137,7 +141,7 @@ _ONGOING = re.compile(
     r"\b(?:on|continue[ds]?|cont|continuing|takes?|taking|uses?|using|long term|chronic|maintained|resumed?|refill\w*|increase|incr|decrease|home|medications?|meds|with|requiring)\b"
 )
 _ENDED = re.compile(
-    r"\b(?:off|stop\w*|discontinu\w+|hold|held|start\w*|given|received|avoid|completed|previously|was on|treated|inject\w+|trial|consider)(?: \S+){0,2}$"
+    r"\bnon$|\b(?:off|stop\w*|discontinu\w+|hold|held|start\w*|given|received|avoid|completed|previously|was on|treated|inject\w+|trial|consider)(?: \S+){0,2}$"
 )
 _BRIEF = re.compile(
     r"^(?:[^,]*? )?(?:for (?:\w+ ){1,2}(?:days?|weeks?)|x ?\d+ ?d\w*|prn|as needed|taper|burst|dose ?pa\w+|(?:was |is )?(?:stopped|discontinued)|cream|ointment|drops|nasal|injection|sliding)\b"

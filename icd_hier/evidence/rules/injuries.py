@@ -43,7 +43,11 @@ def seventh_characters(case: Case) -> None:
     main = min((f for f in said if f.code[0] in "ST"), key=lambda f: f.rank, default=None)
     for finding in unfinished:
         encounter = said.get(finding, "")
-        if main and not encounter and (is_external(finding.code) or finding.code[:3] == main.code[:3]):
+        if (
+            main
+            and not finding.mention.is_quoted
+            and (is_external(finding.code) or (not encounter and finding.code[:3] == main.code[:3]))
+        ):
             encounter = said[main]
         near = (
             keys_of(case.around(finding, 3, 30, affirmed=True))
@@ -88,6 +92,12 @@ def external_causes(case: Case) -> None:
             and not is_loose
         ):
             finding.rules.append("external cause")
+    for finding in case.standing("R29.6"):  # repeated falls, which the Index also files under "fall"
+        if (
+            len(finding.mention.places) == 1
+            and finding.mention.passage.words[finding.mention.places[0]].token.text != "falls"
+        ):
+            bar(finding, "external cause")
     for vague, kin in [("W19", ("W0", "W1", "V")), ("V89", ("V",))]:
         fuller = [f for f in case.standing(*kin) if not f.code.startswith(vague)]
         for finding in case.standing(vague) if fuller else []:

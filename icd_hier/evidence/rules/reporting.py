@@ -102,6 +102,22 @@ def sections(case: Case) -> None:
         f.mention.passage.sentence.section == "final diagnosis" for f in case.findings
     )
     keywords = _keywords(case)
+    own = max(
+        (
+            p.number
+            for p in case.passages
+            if p.sentence.section == "assessment" and p.sentence.heading.startswith("assessment")
+        ),
+        default=-1,
+    )
+    for finding in case.findings:  # a study's impression, copied into a note that has an assessment of its own
+        passage = finding.mention.passage
+        if (
+            passage.number < own
+            and passage.sentence.heading == "impression"
+            and any(p.sentence.section == "results" for p in case.passages[max(passage.number - 8, 0) : passage.number])
+        ):
+            finding.standing = "results"
     for finding in case.standing():
         is_own = finding.code.startswith(_OWN_SECTION.get(finding.standing, ())) or finding.code == "Z53.31"
         if (finding.standing in silent and not is_own) or finding.mention.passage is keywords:
@@ -156,7 +172,7 @@ def _is_past(case: Case, finding: Finding) -> bool:
         or finding.mention.is_quoted
     ):
         return False
-    if is_past and _is_operated(finding):
+    if (is_past or finding.rank > 0) and _is_operated(finding) and finding.standing != "procedure":
         return True
     if finding.time == "over":
         is_of_stay = case.practice == "inpatient" and finding.rank <= 2 and finding.code[0] != "F"
@@ -199,4 +215,7 @@ def statuses(case: Case) -> None:
             and not is_listed
             and (finding.standing == "procedure" or _OPERATION.search(case.around(finding, 0, 0)))
         ):
+            bar(finding, "status")
+    for finding in case.standing("Z23"):
+        if finding.rank > 1 or finding.time != "present":
             bar(finding, "status")

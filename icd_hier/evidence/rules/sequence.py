@@ -26,22 +26,32 @@ def _is_secondary(finding: Finding) -> bool:
     )
 
 
-def _place(finding: Finding) -> tuple[bool, int, bool, bool, int]:
+def _place(finding: Finding) -> tuple[bool, int, bool, bool, bool, int]:
     sentence = finding.mention.passage.sentence
     is_primary = bool(re.search("primary|principal", f"{sentence.label} {sentence.heading}"))
+    is_background = (
+        finding.time == "history" and finding.is_in_prose
+    )  # "a man with a history of asthma, who now has ..."
+    if finding.standing != "diagnosis" or is_background:
+        return _is_secondary(finding), 1 + (finding.rank > 6), True, True, is_background, 0
     return (
         _is_secondary(finding),
-        finding.rank,
+        0,
         sentence.section != "final diagnosis",
         not is_primary,
+        False,
         finding.mention.span.start,
     )
 
 # %% ../../../nbs/evidence/rules/80_sequence.ipynb #ea238cad
 def _goes_before(other: Finding, first: Finding) -> bool:
     is_beside = other.mention.passage is first.mention.passage
-    if other.code.startswith(("Z51.0", "Z51.1", "Z38")) or (other.code[0] == "O" and first.code[0] != "O"):
-        return not first.code.startswith(("Z51", "Z38"))
+    if (other.code.startswith(("Z51.0", "Z51.1", "Z38", "Z12.11")) and other.rank < 6) or (
+        other.code[0] == "O" and first.code[0] != "O"
+    ):
+        return not first.code.startswith(("Z51", "Z38")) and (
+            other.code != "Z12.11" or other.mention.passage.sentence.section in ("earlier diagnosis", "indication")
+        )
     if other.code.startswith(("A40", "A41", "U07.1", "B20")) or (
         "T36" <= other.code < "T66" and other.code[6] in "1234"
     ):
@@ -56,7 +66,7 @@ def _goes_before(other: Finding, first: Finding) -> bool:
 
 
 def first_listed(findings: Sequence[Finding]) -> Finding:
-    """The one of `findings`, which are all reported, that is listed first."""
+    """The one of `findings`, which are all reported, that is listed first. Where the note sets no order, theirs holds."""
     ordered = sorted(findings, key=_place)[:300]
     first = ordered[0]
     for _ in range(2):  # kidney disease gives way to hypertension, and that to a pregnancy

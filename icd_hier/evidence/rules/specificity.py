@@ -21,6 +21,9 @@ from .case import Case, bar
 from ...icd.catalogue import nearest_listed, title
 
 # %% ../../../nbs/evidence/rules/25_specificity.ipynb #7dbf344a
+_SIDE_IS_THE_DISEASE = ("I4", "I50", "K5", "Q2")  # right heart failure is not heart failure on the right
+
+
 def side_of(code: Code) -> str:
     """The side that a code's title names, if any."""
     return min(claims(code).keys & SIDES, default="")
@@ -31,7 +34,11 @@ def on_side(code: Code, side: str) -> Code:
     """The same leaf for `side`, or `code` if there is none."""
     own = claims(code)
     known = own.keys | own.vague | SIDES | {"limb"}
-    nearby = leaves(nearest_listed(code[: max(len(code) - 2, 3)].rstrip(".")) or code) if len(code) > 4 else []
+    nearby = (
+        leaves(nearest_listed(code[: max(len(code) - 2, 3)].rstrip(".")) or code)
+        if len(code) > 4 and not code.startswith(_SIDE_IS_THE_DISEASE)
+        else []
+    )
     same = [
         leaf for leaf in nearby
         if side_of(leaf) == side and own.keys - SIDES - {"unilateral"} <= claims(leaf).keys | claims(leaf).vague | claims(leaf[:3]).keys and all(group & known for group in claims(leaf).needed)
@@ -116,11 +123,19 @@ def _says_less(vague: Finding, full: Finding) -> bool:
         and vague.code[:3] not in ("E08", "E09", "E10", "E11", "E13")
     ):
         is_inside = (
-            less.keys - word_list("weak") < more.keys | claims(full.code[:3]).keys and less.readiness > more.readiness
+            less.keys - word_list("weak")
+            < more.keys.union(*(group for group in claims(full.code[:3]).needed if len(group) == 1))
+            and less.readiness > more.readiness
         )
         return is_inside and (not side_of(vague.code) or side_of(vague.code) == side_of(full.code))
-    if vague.code.startswith("E11") and full.code.startswith(("E10", "E08", "E09", "E13", "O24.4")):
-        return "type2" not in vague.keys and vague.code == "E11.9"
+    if vague.code == "E11.9":
+        return "type2" not in vague.keys and full.code.startswith("O24.4")
+    if vague.code[0] == "S" and vague.code[2:5] == "9.9":  # an unspecified injury of some region
+        return (
+            vague.code[:2] == full.code[:2]
+            and full.code[2:5] != "9.9"
+            and side_of(vague.code) in ("", side_of(full.code))
+        )
     is_vague = "unspecified" in title(vague.code).lower() or is_everyday(vague.mention)
     if (vague.code[0] in "VWXYZ" or full.code[0] in "VWXYZ") and vague.code[:2] != full.code[:2]:
         return False

@@ -79,7 +79,7 @@ def chronic_pain(case: Case) -> None:
             case.add("G89.29", "chronic pain", finding)
 
 # %% ../../../nbs/evidence/rules/60_status.ipynb #5c0c0aa0
-_VACCINE = r"(?:vaccin\w+|immuni[sz]ations?|vax|shots?|boosters?|tdap|dtap|mmr|shingrix|prevnar|pneumovax|gardasil)"
+_VACCINE = r"(?:vaccin\w+|immuni[sz]ations?|vax|(?:flu|tetanus|pneumonia|shingles|covid) shots?|boosters?|tdap|dtap|mmr|shingrix|prevnar|pneumovax|gardasil)"
 _VACCINATED = re.compile(
     rf"\b{_VACCINE}\b(?: \S+){{0,3}} (?:given|administered|today)\b|\b(?:gave|give|given|administer\w*|here for|encounter for|received today) (?:\S+ ){{0,4}}{_VACCINE}\b"
 )

@@ -29,6 +29,7 @@ def overruled(verdict: Verdict, rule: str, instead: Code = "", replacement: Code
 
 def in_force(verdict: Verdict, release: Release) -> Verdict:
     """`verdict`, with neither its code nor its replacement passed unless `release` bills it."""
+    verdict = replace(verdict, release=release.name)
     if verdict.replacement and not release.is_billable(verdict.replacement):
         equivalents = release.equivalents(verdict.replacement)
         verdict = replace(verdict, replacement=equivalents[0] if len(equivalents) == 1 else None, stands=False)

@@ -11,11 +11,11 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from .chart import in_force, over_the_chart
-from .grounds import Grounds, stem_of
+from .grounds import Grounds, signs, stem_of
 from .noise import plant_noise
 from .objections import examined
 from .out_of_fold import OutOfFold
@@ -38,28 +38,31 @@ from ..models.trained import TrainedCoder
 WEIGHTS_FILE = "resources/judge.json"
 
 
-def fit_weights(model: TrainedCoder, corpus: Corpus) -> dict[str, float]:
-    """The weight of each sign, and the bias, from the notes of `corpus` that are not test notes."""
-    import pandas as pd
+def _fitted(coders: OutOfFold, corpus: Corpus) -> dict[str, float]:
     from sklearn.linear_model import LogisticRegression
 
-    corpus = replace(corpus, notes=corpus.notes[corpus.notes["split"] != "test"])
-    key = plant_noise(corpus)[1].query("kind in ['true', 'foreign']")
-    key, coders, signs = key[key["code"].map(stem_of) != ""], OutOfFold(model, corpus), list[dict[str, float]]()
+    key, rows = plant_noise(corpus)[1].query("kind in ['true', 'foreign']"), list[dict[str, float]]()
+    key = key[key["code"].map(stem_of) != ""]
     for note, codes in progress(key.groupby("note")["code"], "Weighing"):
         coder = coders(text := corpus.notes["text"].iloc[note])
         assert coder, "There are too few notes to fit a judge on."
-        signs += map(Grounds(coder.coding(text)).signs, codes)
-    table = pd.DataFrame(signs).astype(float)
-    fitted = LogisticRegression(C=3, max_iter=1000).fit(table, key["kind"] == "true")
-    weights = zip([*table.columns, "bias"], [*fitted.coef_[0], *fitted.intercept_], strict=True)
+        grounds = Grounds(coder.coding(text))
+        rows += [signs(grounds, code) for code in codes]
+    fitted = LogisticRegression(C=3, max_iter=1000).fit([list(row.values()) for row in rows], key["kind"] == "true")
+    weights = zip([*rows[0], "bias"], [*fitted.coef_[0], *fitted.intercept_], strict=True)
     return {name: round(float(weight), 3) for name, weight in weights}
+
+
+def fit_weights(model: TrainedCoder, corpus: Corpus) -> dict[str, dict[str, float]]:
+    """The weights for the default `model`, and for models trained from it, from the notes that are not test notes."""
+    corpus = replace(corpus, notes=corpus.notes[corpus.notes["split"] != "test"])
+    return {kind: _fitted(OutOfFold(model, corpus, kind == "trained"), corpus) for kind in ["default", "trained"]}
 
 # %% ../../nbs/audit/76_evidence_judge.ipynb #8bd032ba
 def _verdict(grounds: Grounds, code: Code, chart: Sequence[Code], weights: Mapping[str, float]) -> Verdict:
     if not stem_of(code):
         return Verdict(code, None, None, "ICD-10-CM has no such category.", rule="release", stands=False)
-    chance = probability(grounds.signs(code), weights)
+    chance = probability(signs(grounds, code), weights)
     if verdict := examined(grounds, code, chart):
         return replace(verdict, support=round(max(chance, 0.5) if verdict.supported else 0.499 * chance, 4))
     if chance < 0.5:
@@ -82,7 +85,8 @@ def _missing(grounds: Grounds, verdicts: Sequence[Verdict]) -> list[Verdict]:
 def judge_note(grounds: Grounds, codes: Sequence[Code], weights: Mapping[str, float]) -> list[Verdict]:
     """A verdict on each of `codes`, and then the codes that the chart lacks."""
     verdicts = over_the_chart(grounds, [_verdict(grounds, code, codes, weights) for code in codes])
-    return verdicts + _missing(grounds, verdicts)
+    under = partial(replace, practice=grounds.case.practice, release=grounds.release.name)
+    return list(map(under, verdicts + _missing(grounds, verdicts)))
 
 # %% ../../nbs/audit/76_evidence_judge.ipynb #ddeb74a9
 _FORMER_DEFAULT = "48160e7a6a8e93c88bab"  # what audits of version 1 called the default model
@@ -108,7 +112,7 @@ class EvidenceJudge:
             corpus.language == language,
             f"The model reads '{language}' and the notes are in '{corpus.language}'. Train an evidence model on them, and pass --model.",
         )
-        self.weights: dict[str, float] = json.loads(project_file(WEIGHTS_FILE).read_text())
+        self.weights: dict[str, dict[str, float]] = json.loads(project_file(WEIGHTS_FILE).read_text())
 
     @property
     def _options(self) -> dict[str, str | None]:
@@ -117,8 +121,8 @@ class EvidenceJudge:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        coder, model = self.coders.coder, self.coders.model
-        name = digest([model.trained_on, repr(model.settings), self.threshold]) if coder.learned else "default"
+        learned = self.coders.coder.learned
+        name = digest(learned.content()) if learned else "default"
         return {"judge": "evidence", "model": name, **self._options}
 
     @property
@@ -129,7 +133,7 @@ class EvidenceJudge:
     @cached_property
     def revision(self) -> str:
         tables = sorted(file for name in ["reading", "rules"] for file in project_file(f"resources/{name}").iterdir())
-        weights = [self.weights, dict(self.coders.coder.weights)]
+        weights = [self.weights, dict(self.coders.coder.weights), self.threshold]
         return digest([lexicon_key(), weights, [zlib.crc32(table.read_bytes()) for table in tables]])
 
     def __call__(self, text: str, codes: Sequence[Code], day: date | None = None) -> list[Verdict]:
@@ -140,4 +144,6 @@ class EvidenceJudge:
             )
             return [in_force(verdict, release_on(day or self.day)) for verdict in verdicts]
         coding = coder.coding(text, self.practice, day or self.day, self.terms)
-        return judge_note(Grounds(coding, self.threshold), codes, self.weights)
+        is_trained = coder.learned and coding.case.practice not in coder.learned.left_to_default
+        threshold = self.threshold if coder is self.coders.coder else coder.threshold
+        return judge_note(Grounds(coding, threshold), codes, self.weights["trained" if is_trained else "default"])

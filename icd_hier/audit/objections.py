@@ -6,8 +6,10 @@
 __all__ = ['with_cue', 'quotes', 'heir_of', 'named', 'is_akin', 'examined']
 
 # %% ../../nbs/audit/74_objections.ipynb #772b809d
+import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from .grounds import HELD, Grounds, in_line, names_of, stem_of, telling
 from .verdicts import Verdict, reason_of
@@ -18,7 +20,9 @@ from ..evidence.rank.findings import Finding
 from ..evidence.retrieve.mentions import Passage
 from ..evidence.retrieve.names import Keys
 from ..evidence.retrieve.words import word_list
-from ..icd.rules import calls_for
+from ..evidence.rules.case import rules
+from ..evidence.rules.reporting import counterpart
+from ..icd.rules import calls_for, conflict
 
 # %% ../../nbs/audit/74_objections.ipynb #515bf543
 _REACH = 40
@@ -54,7 +58,7 @@ def quotes(findings: Iterable[Finding]) -> list[Span]:
 
 
 def _is_cued(finding: Finding) -> bool:
-    return finding.mention.context != "affirmed" or finding.barred_by == "history"
+    return finding.mention.context != "affirmed" or "history" in (finding.barred_by, *finding.rules)
 
 # %% ../../nbs/audit/74_objections.ipynb #c6d855b7
 _DOUBTS = ("history", "uncertain", "final diagnosis", "status", "stroke sequela")
@@ -62,19 +66,26 @@ _DOUBTS = ("history", "uncertain", "final diagnosis", "status", "stroke sequela"
 
 def _absence(finding: Finding) -> str:
     """The rule by which the patient does not have it, if any."""
-    if finding.barred_by == "section":
-        return {"family history": "family", "allergies": "allergy"}.get(finding.standing, "")
-    return finding.barred_by if finding.barred_by == finding.mention.context not in HELD else ""
+    context = finding.mention.context
+    # A model trained on charts that code denied findings lets them stand. An audit does not.
+    is_lifted = finding.code < "V" and not finding.rules and context in rules()
+    if context not in HELD and (finding.barred_by == context or is_lifted):
+        return context
+    is_elsewhere = finding.barred_by == "section"
+    return {"family history": "family", "allergies": "allergy"}.get(finding.standing, "") if is_elsewhere else ""
 
 
-def _stands(finding: Finding) -> bool:
-    return finding.barred_by in ("", "section", "external cause") and not _absence(finding)
+def _stands(grounds: Grounds, finding: Finding) -> bool:
+    if finding.barred_by == "integral symptom":  # of a diagnosis that may itself be too doubtful to assign
+        return all(stem_of(code) != stem_of(finding.instead) for code in grounds.assigned)
+    # Excludes1 is about two codes that are both reported, so it is applied to the chart.
+    return finding.barred_by in ("", "section", "external cause", "excludes1") and not _absence(finding)
 
 
 def heir_of(grounds: Grounds, finding: Finding) -> Code | None:
     """The code that stands in the end for a finding: its own, or one that took its place."""
     seen = set[Code]()
-    while not _stands(finding):
+    while not _stands(grounds, finding):
         if not finding.instead or finding.instead in seen or finding.barred_by == "integral symptom":
             return None
         seen.add(finding.instead)
@@ -85,16 +96,30 @@ def heir_of(grounds: Grounds, finding: Finding) -> Code | None:
     return next(iter(grounds.release.equivalents(finding.code)), None)
 
 # %% ../../nbs/audit/74_objections.ipynb #1bab7ca9
+def _heading(grounds: Grounds, finding: Finding) -> list[Span]:
+    """The heading "Family history", where that is the only cue."""
+    sentence = finding.mention.passage.sentence
+    if sentence.section not in ("family history", "allergies") or any(token.is_cue for token in sentence.tokens):
+        return []
+    pattern, end = r"\W{1,3}".join(re.findall(r"\w+", sentence.heading)), sentence.tokens[0].start
+    found = re.compile(pattern, re.IGNORECASE).finditer(grounds.coding.document.text, max(end - 1000, 0), end)
+    return [Span(*heading.span()) for heading in found if heading[0]][-1:]
+
+
 def _objection(grounds: Grounds, code: Code, findings: Sequence[Finding]) -> Verdict:
     """What the rule that barred the first of `findings` means for `code`."""
     best = findings[0]
     spans = quotes(f for f in findings if f.barred_by == best.barred_by)
     if rule := _absence(best):
-        return Verdict(code, False, None, reason_of(rule), spans, rule=rule)
+        return Verdict(code, False, None, reason_of(rule), [*spans, *_heading(grounds, best)], rule=rule)
     heir, rule = heir_of(grounds, best), best.barred_by
     if heir == code:
         return named(code, spans)
     return Verdict(code, True, None, reason_of(rule, best.instead), spans, heir, rule=rule, stands=False)
+
+
+def _replaced(code: Code, rule: str, heir: Code, findings: Sequence[Finding]) -> Verdict:
+    return Verdict(code, True, None, reason_of(rule, heir), quotes(findings), heir, rule=rule, stands=False)
 
 
 def named(code: Code, spans: Sequence[Span]) -> Verdict:
@@ -103,13 +128,13 @@ def named(code: Code, spans: Sequence[Span]) -> Verdict:
 
 # %% ../../nbs/audit/74_objections.ipynb #3b989e0a
 def _as_found(grounds: Grounds, code: Code, own: Sequence[Finding]) -> Verdict | None:
-    standing = [f for f in own if _stands(f)]
-    recoded = [f for f in own if not (_stands(f) or _absence(f) or f.barred_by in _DOUBTS)]
+    standing = [f for f in own if _stands(grounds, f)]
+    recoded = [f for f in own if not (_stands(grounds, f) or _absence(f) or f.barred_by in _DOUBTS)]
     if standing and code not in grounds.assigned:
         concluded = [f for f in own if f.rank <= 2 and f.rank < standing[0].rank]
         if overruling := [f for f in concluded if f.barred_by in ("denied", *_DOUBTS)]:
             return _objection(grounds, code, overruling)
-    if standing and (not recoded or any(not f.barred_by for f in standing)):
+    if standing and (not recoded or any(f.barred_by != "section" for f in standing)):
         return named(code, quotes(standing))
     return _objection(grounds, code, recoded) if recoded else None
 
@@ -127,26 +152,44 @@ def is_akin(stem: Code, other: Code) -> bool:
     return bool(ours & theirs) or (len(stem) > 5 and stem[:5] == other[:5])
 
 # %% ../../nbs/audit/74_objections.ipynb #7accc93e
+_CONCLUDING = ["complaint", "indication", "procedure", "assessment", "earlier diagnosis", "final diagnosis"]
+
+
 def _beyond(stem: Code, other: Code) -> list[Keys]:
     """The claims of one title that another does not make."""
     return [group for group in claims(stem).needed if group.isdisjoint(claims(other).keys | claims(other).vague)]
 
 
-def _said_with(grounds: Grounds, finding: Finding) -> set[str]:
-    wording, keys = grounds.wording, own_keys(finding.mention)
-    numbers = {number for key in keys - word_list("generic") or keys for number in wording.holders.get(key, ())}
-    stretches = (wording.stretches[number] for number in numbers)
-    return {key for stretch in stretches if stretch.context == "affirmed" for key in stretch.places} | finding.keys
+def _is_said_elsewhere(grounds: Grounds, claim: Keys, finding: Finding) -> bool:
+    own, wording = own_keys(finding.mention), grounds.wording
+    if claim == {"other"}:  # the note qualifies it, with a word for which there is no code
+        words, first = finding.mention.passage.words, finding.mention.places[0]
+        before = (
+            [words[first - 1].key] if first and not words[first].joint and not words[first - 1].token.is_cue else []
+        )
+        return any(key in wording.lexicon.uses for key in telling(before) - word_list("generic"))
+    if claim == {"bilateral"} and all(wording.affirming([side]) for side in ["left", "right"]):
+        return True
+    holders = wording.affirming(claim)
+    if claim <= SIDES and holders and not wording.affirming(SIDES - claim):
+        return True
+    sections = {wording.stretches[number].passage.sentence.section for number in holders}
+    if telling(claim) - word_list("generic") and sections.intersection(_CONCLUDING):
+        return True
+    return not holders.isdisjoint(wording.affirming(own - word_list("generic") or own))
 
 
 def _difference(grounds: Grounds, code: Code, finding: Finding) -> str:
     """The rule by which `code` does not fit a finding that is akin to it. Empty if it does fit."""
     stem, found = stem_of(code), stem_of(finding.code)
+    if in_line(stem, found) and not grounds.release.is_billable(code):
+        return "release"
     if stem == found:
-        return "seventh character" if len(code) == len(finding.code) == 8 else "release"
+        return "seventh character"
     gained, lost = _beyond(stem, found), [group for group in _beyond(found, stem) if "other" not in group]
-    said = finding.keys if lost else _said_with(grounds, finding)
-    unsaid = [group for group in gained if group.isdisjoint(said)]
+    unsaid = [group for group in gained if group.isdisjoint(finding.keys)]
+    if not lost:
+        unsaid = [group for group in unsaid if not _is_said_elsewhere(grounds, group, finding)]
     if any(group & SIDES for group in unsaid) or (claims(stem).keys & SIDES and any(g & SIDES for g in lost)):
         return "side"
     if unsaid:
@@ -159,21 +202,30 @@ def _as_kin(grounds: Grounds, code: Code, kin: Sequence[Finding], chart: Sequenc
     firsts.sort(key=lambda f: (bool(f.barred_by), stem_of(f.code) != stem_of(code), -grounds.chances.get(f.code, 0)))
     differences = [(f, _difference(grounds, code, f), heir_of(grounds, f)) for f in firsts]
     is_named = all(rule != "seventh character" for _, rule, _ in differences)
-    if is_named and (fitting := [f for f, rule, _ in differences if not rule and _stands(f)]):
+    if is_named and (fitting := [f for f, rule, _ in differences if not rule and _stands(grounds, f)]):
         return named(code, quotes(fitting))
-    for finding, rule, heir in sorted(differences, key=lambda row: row[2] in chart):
-        if heir and (heir not in chart or rule in ("too vague", "seventh character", "release")):
-            return Verdict(
-                code,
-                True,
-                None,
-                reason_of(rule or "other detail", heir),
-                quotes([finding]),
-                heir,
-                rule=rule or "other detail",
-                stands=False,
-            )
+    may_tie = all(rule in ("too specific", "other detail") for _, rule, _ in differences)
+    if may_tie and (mentioned := _as_mentioned(grounds, code)) and mentioned.stands:
+        return mentioned
+    for finding, rule, heir in sorted(differences, key=lambda row: (not row[2], row[2] in chart)):
+        if finding.barred_by == "integral symptom" and finding.instead not in chart and rule:
+            heir = next(iter(grounds.release.equivalents(finding.code)), None)  # the chart has the symptom alone
+        if not heir:
+            return None if _stands(grounds, finding) else _objection(grounds, code, [finding])
+        if heir == code:
+            return named(code, quotes([finding]))
+        if heir not in chart or rule in ("too vague", "seventh character", "release"):
+            return _replaced(code, rule or finding.barred_by, heir, [finding])
     return None
+
+# %% ../../nbs/audit/74_objections.ipynb #a7cbef6d
+def _as_vaguer(grounds: Grounds, code: Code, about: Sequence[Finding], chart: Sequence[Code]) -> Verdict | None:
+    is_default = (
+        claims(stem_of(code)).readiness > 0 and code not in grounds.assigned and grounds.release.is_billable(code)
+    )
+    fuller = (f for f in about if is_default and not f.barred_by and f.code in grounds.assigned and f.code not in chart)
+    best = next((f for f in fuller if _difference(grounds, code, f) == "too vague"), None)
+    return _replaced(code, "too vague", best.code, [best]) if best else None
 
 # %% ../../nbs/audit/74_objections.ipynb #b8c792d2
 def _as_mentioned(grounds: Grounds, code: Code) -> Verdict | None:
@@ -187,31 +239,95 @@ def _as_mentioned(grounds: Grounds, code: Code) -> Verdict | None:
         if longer:
             heir = next(filter(None, (heir_of(grounds, f) for f in longer)), None)
             if heir and not is_everyday(mention):
-                objection = objection or Verdict(
-                    code,
-                    True,
-                    None,
-                    reason_of("longer name", heir),
-                    quotes(longer),
-                    heir,
-                    rule="longer name",
-                    stands=False,
-                )
-        elif all(map(_stands, rivals)) and not mention.joints and len(code) < 8 + (not rivals):
+                objection = objection or _replaced(code, "longer name", heir, longer)
+        elif all(_stands(grounds, f) for f in rivals) and not mention.joints and len(code) < 8 + (not rivals):
             return named(code, [mention.span])
     return objection
 
 # %% ../../nbs/audit/74_objections.ipynb #0101a2c2
-_ENOUGH = 0.75
+_ENOUGH, _WIDEST = 0.65, 10
+
+
+def _uncharted(grounds: Grounds, code: Code, chart: Sequence[Code]) -> list[Code]:
+    """The codes of a category that stand in the note, and not on the chart."""
+    standing = dict.fromkeys(f.code for f in grounds.findings[code[:3]] if not f.barred_by)
+    return [other for other in standing if not any(in_line(other, charted) for charted in chart)]
 
 
 def _as_worded(grounds: Grounds, code: Code) -> Verdict | None:
-    near = grounds.wording.nearest(names_of(stem_of(code)), loosely=False, contexts=["affirmed"])
-    if near.share < _ENOUGH or not near.stretch:
+    stem, wording = stem_of(code), grounds.wording
+    near = wording.nearest(names_of(stem), loosely=False, contexts=["affirmed"])
+    if near.share < _ENOUGH or not near.stretch or grounds.owners(near.stretch.passage, near.places):
         return None
-    if grounds.owners(near.stretch.passage, near.places):
-        return None  # the words are another code's
-    return Verdict(code, True, None, "The note has most of its name.", near.spans)
+    inner = near.stretch.passage.words[near.places[0] + 1 : near.places[-1] + 1]
+    is_close = len(inner) < _WIDEST and sum(word.joint in ("comma", "break") for word in inner) <= 1
+    # A site alone is most of a neoplasm's name.
+    is_meant = not "C00" <= stem < "D50" or near.share > 0.99 or "neoplasm" in near.stretch.places
+    has_side = all(wording.affirming(side) for side in claims(stem).needed if side <= SIDES)
+    return (
+        Verdict(code, True, None, "The note has most of its name.", near.spans)
+        if is_close and is_meant and has_side
+        else None
+    )
+
+# %% ../../nbs/audit/74_objections.ipynb #40f35c62
+def _as_counterpart(grounds: Grounds, code: Code) -> Verdict | None:
+    stem = stem_of(code)
+    for rule in ["history", "family", "exposure", "screening"]:
+        other = counterpart(stem, rule)
+        for finding in grounds.findings[other[:3]] if other else []:
+            is_meant = rule == "screening" or not telling(finding.keys).isdisjoint(
+                claims(stem).keys - word_list("generic")
+            )
+            if is_meant and finding.code[:5] == other[:5] and not finding.barred_by and not finding.rules:
+                if rule == "history":
+                    return _replaced(code, rule, finding.code, [finding])
+                return Verdict(code, False, None, reason_of(rule), quotes([finding]), rule=rule)
+    return None
+
+
+def _as_past(grounds: Grounds, code: Code, chart: Sequence[Code]) -> Verdict | None:
+    findings = chain.from_iterable(grounds.findings.values()) if code[0] == "Z" or code == "I25.2" else ()
+    diseases = [f for f in findings if not f.barred_by and counterpart(f.code, "history") == code]
+    if past := [f for f in diseases if f.time != "present" or f.standing == "past history"]:
+        return named(code, quotes(past))
+    present = [f for f in diseases if f.code in grounds.assigned and f.standing == "diagnosis" and f.code not in chart]
+    return _replaced(code, "present", present[0].code, present) if present else None
+
+# %% ../../nbs/audit/74_objections.ipynb #de1b1075
+def _is_nowhere(grounds: Grounds, stem: Code, finding: Finding) -> bool:
+    """Whether a title claims something, beyond a finding's, of which the note has no trace under any name."""
+    if stem[0] in "OST":  # obstetric and injury titles are in words that no note uses
+        return False
+    added = (claim for claim in _beyond(stem, stem_of(finding.code)) if "other" not in claim)
+    is_lacking = any(not any(map(grounds.wording.presence, claim)) for claim in added)
+    return is_lacking and all(grounds.wording.anywhere(name) < 0.9 for name in names_of(stem))
+
+
+def _unsaid(code: Code, finding: Finding) -> Verdict:
+    return Verdict(code, False, None, reason_of("too specific"), quotes([finding]), rule="too specific")
+
+
+def _as_cousin(grounds: Grounds, code: Code, chart: Sequence[Code]) -> Verdict | None:
+    stem = stem_of(code)
+    for finding in grounds.chapters[stem[0]] if stem[0] not in "VWXYZ" else []:
+        own, heir = own_keys(finding.mention), None if _absence(finding) else heir_of(grounds, finding)
+        if heir and not in_line(heir, code) and own - word_list("generic") and own <= claims(stem).keys:
+            rule = _difference(grounds, code, finding)
+            if rule and heir not in chart and heir in grounds.assigned:
+                return _replaced(code, rule, heir, [finding])
+            if rule and conflict(code, heir):
+                return Verdict(code, False, None, reason_of("excludes1", heir), quotes([finding]), rule="excludes1")
+            if rule and _is_nowhere(grounds, stem, finding):
+                return _unsaid(code, finding)
+    return None
+
+# %% ../../nbs/audit/74_objections.ipynb #85d3191e
+def _as_mistaken(grounds: Grounds, code: Code, chart: Sequence[Code]) -> Verdict | None:
+    free = _uncharted(grounds, code, chart)
+    if not free or grounds.wording.nearest(names_of(stem_of(code)), contexts=HELD).share >= _ENOUGH:
+        return None
+    return Verdict(code, False, None, f"The note does not name it. Of its category, it names {free[0]}.")
 
 # %% ../../nbs/audit/74_objections.ipynb #c95b2c65
 def _answers(grounds: Grounds, code: Code, chart: Sequence[Code]) -> Iterator[Verdict | None]:
@@ -220,14 +336,22 @@ def _answers(grounds: Grounds, code: Code, chart: Sequence[Code]) -> Iterator[Ve
     about.sort(key=lambda f: f.code != code)
     held = [f for f in about if not _absence(f)]
     doubted = [f for f in held if f.barred_by in _DOUBTS]
-    yield _as_found(grounds, code, [f for f in about if f.code == code])
-    yield _as_kin(grounds, code, [f for f in held if f.code != code and f.barred_by not in _DOUBTS], chart)
+    yield _as_vaguer(grounds, code, about, chart)
+    own, kin = [f for f in about if f.code == code], [f for f in held if f.code != code and f.barred_by not in _DOUBTS]
+    if not grounds.release.is_billable(code):  # look for its billable form first
+        yield _as_kin(grounds, code, [f for f in kin if f.code.startswith(stem)], chart)
+    yield _as_found(grounds, code, own)
+    yield _as_kin(grounds, code, kin, chart)
     yield _objection(grounds, code, doubted) if doubted else None
     yield _as_mentioned(grounds, code)
     absent = [f for f in about if _absence(f)]
     yield _objection(grounds, code, absent) if absent and absent[0].code == code else None
-    yield _as_worded(grounds, code)
+    yield _as_counterpart(grounds, code) or _as_past(grounds, code, chart)
+    yield None if _uncharted(grounds, code, chart) else _as_worded(grounds, code)
     yield _objection(grounds, code, absent) if absent and not held else None
+    yield _as_cousin(grounds, code, chart)
+    yield _unsaid(code, held[0]) if held and _is_nowhere(grounds, stem, held[0]) else None
+    yield _as_mistaken(grounds, code, chart)
 
 
 def examined(grounds: Grounds, code: Code, chart: Sequence[Code]) -> Verdict | None:

@@ -25,23 +25,21 @@ _FOLDS, _FEWEST = 3, 10
 
 
 class OutOfFold:
-    """For each note of `corpus`, an evidence model that has not seen its patient."""
+    """For each note of `corpus`, an evidence model that has not seen its patient. With `all_seen`, always a new one."""
 
-    def __init__(self, model: TrainedCoder, corpus: Corpus) -> None:
+    def __init__(self, model: TrainedCoder, corpus: Corpus, all_seen: bool = False) -> None:
         if not isinstance(model.coder, EvidenceCoder):
             raise UserError(
                 f"The audit needs an evidence model, and this one is {model.name}. Make one with `icd-hier train evidence`."
             )
         self.model, self.coder, self.corpus, self.refitted = model, model.coder, corpus, dict[int, EvidenceCoder]()
+        self.all_seen = all_seen
 
     @cached_property
     def _seen(self) -> pd.DataFrame:
         notes = self.corpus.notes
-        seen = notes[
-            notes["patient_id"].isin(
-                notes["patient_id"][notes["text"].map(note_hash).isin(self.model.trained_on["notes"])]
-            )
-        ]
+        is_seen = notes["text"].map(note_hash).isin(self.model.trained_on.get("notes", [])) | self.all_seen
+        seen = notes[notes["patient_id"].isin(notes["patient_id"][is_seen])]
         return seen.assign(fold=pd.factorize(seen["patient_id"], sort=True)[0] % _FOLDS, split="train")
 
     @cached_property
@@ -49,7 +47,7 @@ class OutOfFold:
         return dict(zip(self._seen["text"], self._seen["fold"], strict=True))
 
     def __call__(self, text: str) -> EvidenceCoder | None:
-        fold = self._fold_of.get(text) if self.coder.learned else None
+        fold = self._fold_of.get(text) if self.coder.learned or self.all_seen else None
         if fold is None:
             return self.coder
         if fold not in self.refitted:
@@ -57,7 +55,7 @@ class OutOfFold:
             if others["patient_id"].nunique() < _FEWEST:
                 return None
             say(
-                f"The model was fitted on {len(self._seen):,} of these notes. Fitting it again without a third of them ({len(self.refitted) + 1} of {_FOLDS})."
+                f"A model must not judge the {len(self._seen):,} notes that it was fitted on. Fitting one without a third of them ({len(self.refitted) + 1} of {_FOLDS})."
             )
             train, settings = replace(self.corpus, notes=others).examples("train"), self.model.settings
             settings = replace(settings, fit_notes=min(settings.fit_notes, len(others)), folds=min(settings.folds, 4))

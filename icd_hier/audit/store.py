@@ -49,7 +49,7 @@ def stored_verdicts(folder: Path) -> dict[str, list[Verdict]]:
         with suppress(ValueError):
             record = json.loads(line)
             verdicts[record["note"]] = [
-                Verdict(**fields | {"evidence": [Span(*span) for span in fields["evidence"]]})
+                Verdict(**{"version": 1} | fields | {"evidence": [Span(*span) for span in fields["evidence"]]})
                 for fields in record["verdicts"]
             ]
     return verdicts

@@ -30,6 +30,9 @@ class Verdict:
     charted: bool = True  # False for a code that the note supports and the chart lacks
     rule: str | None = None  # the one that speaks against it
     stands: bool = True
+    practice: str | None = None  # that the note was judged under, if the judge knows any
+    release: str | None = None
+    version: int = 2  # of the audit's format
 
     @property
     def outcome(self) -> str:
@@ -45,11 +48,13 @@ class Verdict:
     def as_row(self, note_id: str, text: str) -> dict[str, Any]:
         """As `icd-hier audit` prints it."""
         quotes = [{"start": start, "end": end, "text": text[start:end]} for start, end in self.evidence]
-        return {
+        row = {
             "note_id": note_id, "code": self.code, "supported": self.supported, "support": self.support, "evidence": quotes,
             "replacement": self.replacement, "reason": self.reason, "charted": self.charted, "outcome": self.outcome,
-            "rule": self.rule,
         }  # fmt: skip
+        return (
+            row if self.version == 1 else row | {"rule": self.rule, "practice": self.practice, "release": self.release}
+        )
 
 # %% ../../nbs/audit/70_verdicts.ipynb #bb71dc35
 _CHART_RULES = {
@@ -57,6 +62,7 @@ _CHART_RULES = {
     "too specific": ("I.A.9, I.A.19", "The code says more than the note does."),
     "other detail": ("I.B.1", "The note gives another type, site or stage."),
     "side": ("I.B.13", "The note does not give this side."),
+    "present": ("I.C.21.c.4", "The note has it as a present diagnosis, and not as history."),
     "longer name": ("I.B.1", "Its words are only part of the name of {instead}."),
 }
 

@@ -247,7 +247,7 @@ def code(
         say("This model was trained on synthetic notes. Do not rely on its codes.")
 
     def results(batch: list[Note]) -> Any:
-        dated = rules | {"date": [note.date or rules["date"] for note in batch]}
+        dated: dict[str, Any] = rules | {"date": [note.date or rules["date"] for note in batch]}
         return coder.code([note.text for note in batch], top, passes, hierarchical, **dated)
 
     coded = (
@@ -439,7 +439,8 @@ def bench(
 def main() -> None:
     """The entry point."""
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
-    gc.set_threshold(200_000)  # the code tables are many small objects, which the collector would walk again and again
+    if sys.argv[1:2] in (["code"], ["lookup"]):
+        gc.set_threshold(200_000)  # their tables are many small objects, which the collector would walk again and again
     try:
         app()
     except BrokenPipeError:  # the reader has had enough, as `head` does
@@ -449,4 +450,4 @@ def main() -> None:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
     finally:
-        gc.freeze()  # and once more on the way out
+        gc.freeze()  # spares a last collection on the way out

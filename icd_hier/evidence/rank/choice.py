@@ -79,6 +79,14 @@ def _is_strained(mention: Mention, alone: set[int]) -> bool:
     joints = set(mention.joints)
     if not joints or mention.source == "title":
         return False
+    if "is" in joints:  # "the heart is enlarged", and nothing looser
+        return (
+            len(mention.joints) > 1
+            or mention.gaps > 0
+            or mention.passage.phrases[mention.places[0]] in alone
+            or not {"enlargement", "elevated", "deviation", "tear", "rupture", "fracture", "dislocation", "dilatation"}
+            & mention.keys
+        )
     conditions = alone.intersection(mention.passage.phrases[place] for place in mention.places)
     is_list = len(conditions) > 1 and not mention.is_linked and joints != {"cause"}
     if (
@@ -114,7 +122,7 @@ def _surroundings(mention: Mention, alone: set[int]) -> Iterator[int]:
     for place in range(last + 1, min(last + _REACH, len(words))):
         joint = words[place].joint
         is_linked = joint in ("with", "cause", "without") or (is_linked and joint != "comma")
-        if joint == "break" or (joint in ("comma", "and") and not is_linked and phrases[place] in alone):
+        if joint == "break" or (joint in ("is", "comma", "and") and not is_linked and phrases[place] in alone):
             break
         if words[place].key not in _POSITIONS or phrases[place] == phrases[last] or phrases[place] not in alone:
             yield place
@@ -179,7 +187,7 @@ def _completed(mention: Mention, alone: set[int], longest: dict[int, Mention]) -
     return replace(mention, code=code, places=tuple(sorted({*mention.places, *used}))), mention.keys.union(stated)
 
 # %% ../../../nbs/evidence/rank/20_choice.ipynb #514a454b
-_JOINT_COST = {"comma": 0.3, "and": 0.45, "with": 0.15, "cause": 0.1, "without": 0, "break": 0}
+_JOINT_COST = {"comma": 0.3, "and": 0.45, "with": 0.15, "cause": 0.1, "is": 0.4, "without": 0, "break": 0}
 _TRUST = (
     {"site": 0.6, "written": 9, "title": 0.5, "nearest": 0}
     | {source: 0.3 - 0.04 * rank for rank, source in enumerate(SOURCES)}

@@ -15,6 +15,7 @@ from ..retrieve.lexicon import commonness
 from ..retrieve.names import Keys, denials, has_seventh_character, without_asides
 from ..retrieve.words import keys_of, phrase_words, word_list
 from ...icd.catalogue import catalogue, nearest_listed
+from ...icd.catalogue import title as title_of
 from ...icd.rules import children
 
 # %% ../../../nbs/evidence/rank/10_detail.ipynb #2d7edbe8
@@ -38,7 +39,7 @@ class Claims(NamedTuple):
 @cache
 def claims(code: Code) -> Claims:
     """The claims of the title of `code`."""
-    title = catalogue().titles[code]
+    title = title_of(code)
     groups, vague, absent, words = list[set[str]](), set[str](), set[str](), phrase_words(without_asides(title))
     is_list = bool(re.search(r", \w+(?: \w+)?,? (?:and|or) ", title))
     for word, is_denied in zip(words, denials(words), strict=True):

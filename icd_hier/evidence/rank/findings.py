@@ -45,7 +45,9 @@ def standing_of(passage: Passage, place: int) -> str:
     ):
         return sentence.section
     is_talk = any(_TALK.fullmatch(token.text) for token in sentence.tokens[:60] if token.start < start)
-    is_prose = any(word.joint == "break" for word in passage.words[: min(place + 1, 60)] if word.key != "metastasis")
+    is_prose = any(
+        word.joint in ("is", "break") for word in passage.words[: min(place + 1, 60)] if word.key != "metastasis"
+    )
     if sentence.section == "hospital course":
         return sentence.section if is_talk or is_prose else "diagnosis"
     if is_talk or not _LISTS_DIAGNOSES.fullmatch(sentence.label):
@@ -75,7 +77,9 @@ class Finding:
     @property
     def is_in_prose(self) -> bool:
         """Whether a verb or a pronoun comes before it in its sentence."""
-        return any(word.joint == "break" for word in self.mention.passage.words[: min(self.mention.places[0] + 1, 60)])
+        return any(
+            word.joint in ("is", "break") for word in self.mention.passage.words[: min(self.mention.places[0] + 1, 60)]
+        )
 
     @property
     def rank(self) -> int:
@@ -89,7 +93,7 @@ _LONGEST_ITEM, _LEAST_SIMILARITY = 9, 0.6
 def _items(passage: Passage) -> Iterator[list[int]]:
     """The affirmed phrases of a short diagnosis, up to its first clause."""
     words = passage.words
-    end = next((place for place, word in enumerate(words) if word.joint == "break"), len(words))
+    end = next((place for place, word in enumerate(words) if word.joint in ("is", "break")), len(words))
     if 0 < end <= 2 * _LONGEST_ITEM and standing_of(passage, 0) in ("diagnosis", "earlier diagnosis"):
         for _, places in groupby(range(end), passage.phrases.__getitem__):
             item = [

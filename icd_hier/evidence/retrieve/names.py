@@ -184,7 +184,7 @@ def index_names(entries: Iterable[Entry]) -> Iterator[Name]:
     """The names of the Index's entries, and of its two tables."""
     for path in _paths(entries):
         entry = path[-1]
-        if entry.codes or entry.see:
+        if (entry.codes or entry.see) and not entry.title.startswith("unknown site"):
             for name in _path_names(path, "index" if entry.book == "diseases" else entry.book):
                 if entry.book == "neoplasms":
                     yield from _neoplasm_names(name if entry.codes else name._replace(code="," * 5))

@@ -79,11 +79,12 @@ def implied_by(key: str) -> tuple[str, ...]:
     return _implications().get(key, ())
 
 # %% ../../../nbs/evidence/retrieve/10_words.ipynb #41b694bd
-Joint = Literal["", "in", "comma", "and", "with", "cause", "without", "break"]  # from the weakest
+Joint = Literal["", "in", "is", "comma", "and", "with", "cause", "without", "break"]  # from the weakest
 
 _JOINT_WORDS: dict[Joint, str] = {
     "": "the|a|an|of|his|her|their|its|my|your|nos|nec|specified|type|s|%|<|>|=|+|?|/|any|elsewhere|classified",
     "in": "in|on|at|to|for|by|over|into|involving|affecting|within|around|near|along|under|about|as|(|)|[|]",
+    "is": "is|are|was|were|appears|remains",
     "comma": ",|:|-",
     "and": "and|or|&|nor|plus|as well as|versus|vs",
     "with": "with|superimposed on|superimposed upon|complicated by|associated with|accompanied by|complicating|including",
@@ -91,7 +92,7 @@ _JOINT_WORDS: dict[Joint, str] = {
     "|2 / 2|resulting from|as a result of|attributed to|induced by|due",
     "without": "without|no|not",
     "break": "he|she|they|we|i|you|it|who|which|that|this|these|there|but|however|although|though|while|when|where"
-    "|because|so|then|also|has|have|had|is|are|was|were|be|been|being|will|would|should|could|can|may|might|did|does|do"
+    "|because|so|then|also|has|have|had|be|been|being|will|would|should|could|can|may|might|did|does|do"
     "|shows|showed|reveals|revealed|presents|presented|reports|denies|underwent|since|until|before|during|than|if",
 }
 _JOINTS = {tuple(words.split()): joint for joint, options in _JOINT_WORDS.items() for words in options.split("|")}

@@ -9,6 +9,7 @@ __all__ = ['STEPS', 'apply_rules']
 from .case import Case
 from icd_hier.evidence.rules.combinations import (
     acute_and_chronic,
+    decompensation,
     diabetes,
     diabetes_type,
     hypertension,
@@ -20,7 +21,13 @@ from icd_hier.evidence.rules.combinations import (
 from .conflicts import exclusions, integral_symptoms
 from .drugs import drugs
 from .infections import hiv, organisms, sepsis
-from .injuries import external_causes, seventh_characters, stroke_sequelae
+from icd_hier.evidence.rules.injuries import (
+    aftercare,
+    external_causes,
+    seventh_characters,
+    stroke_scale,
+    stroke_sequelae,
+)
 from .neoplasms import cancer_care, spread
 from .pregnancy import newborn, pregnancy
 from .reporting import history, sections, statuses, uncertainty, who_and_whether
@@ -29,9 +36,9 @@ from .status import body_mass, chronic_pain, tobacco, vaccines
 
 # %% ../../../nbs/evidence/rules/90_apply.ipynb #6659d10c
 STEPS = [
-    who_and_whether, uncertainty, sections, written_codes, history, statuses, stroke_sequelae, tobacco, laterality, drugs, organisms, cancer_care, fullest,
+    who_and_whether, uncertainty, sections, written_codes, history, statuses, stroke_sequelae, tobacco, laterality, drugs, organisms, cancer_care, decompensation, aftercare, fullest,
     presumptions, acute_and_chronic, diabetes_type, named_pairs, with_convention, manifestations, diabetes, second_codes, hypertension, sepsis, hiv, spread, newborn, pregnancy,
-    body_mass, vaccines, external_causes, integral_symptoms, chronic_pain, seventh_characters, exclusions,
+    body_mass, stroke_scale, vaccines, external_causes, integral_symptoms, chronic_pain, seventh_characters, exclusions,
 ]  # fmt: skip
 
 

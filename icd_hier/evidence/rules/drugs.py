@@ -17,8 +17,8 @@ from ..rank.findings import Finding
 from ..retrieve.mentions import Passage
 from ..retrieve.words import keys_of
 from .case import Case, Hit, bar
+from .medicines import Medicine, medicines
 from ...icd.catalogue import catalogue
-from ...icd.medicines import Medicine, medicines
 
 # %% ../../../nbs/evidence/rules/50_drugs.ipynb #833911f2
 class Dose(NamedTuple):
@@ -60,7 +60,7 @@ _INTENTS = [
     ("3", r"assault|homicid"),
 ]
 _BLAMED_BEFORE = re.compile(
-    r"\b(?:due to|secondary to|from|caused by|induced by|related to|attributed to|aggravated by|after (?:starting|taking)|(?:adverse|side) (?:effects?|reactions?) (?:of|to|from)|reaction to)(?: (?:his|her|the|a|an|new|recent|chronic|long term|prescribed|use of|iv|oral|therapeutic|high dose|\w+ and))*$"
+    r"\b(?:due to|secondary to|from|caused by|induced by|related to|attributed to|aggravated by|after (?:starting|taking)|(?:adverse|side) (?:effects?|reactions?) (?:of|to|from)|reaction to)(?: (?:his|her|the|a|an|new|recent|chronic|long term|prescribed|use of|iv|oral|therapeutic|high dose|antineoplastic|\w+ and))*$"
 )
 _BLAMED_AFTER = re.compile(r"^(?:induced|related|associated|toxicity|(?:adverse|side) effect)\b")
 _MISSED_BEFORE = re.compile(
@@ -78,9 +78,13 @@ def _poisoning(case: Case, dose: Dose, here: list[Finding]) -> None:
     digit = next((digit for digit, pattern in _INTENTS if re.search(pattern, line)), "1")
     if code := _with_digit(dose.medicine.poisoning, digit):
         for finding in here:
+            if finding.code.startswith(code[:3]) and finding.code[:-1] != code[:-1] and len(finding.mention.places) > 3:
+                return  # the Index has found a fuller name for it
             if "T36" <= finding.code < "T66" or finding.code.startswith(("T14.91", "X8")):
                 bar(finding, "poisoning", code)
         case.add(code, "poisoning", dose.hit)
+        for finding in case.standing("T50.90", "T65.9"):
+            bar(finding, "poisoning", code)
 
 
 def _adverse_effect(case: Case, dose: Dose, here: list[Finding]) -> None:
@@ -134,22 +138,24 @@ def _underdosing(case: Case, dose: Dose) -> None:
             else "Z91.148"
         )
         case.add(code, "underdosing", dose.hit)
-        case.add(why, "underdosing", dose.hit)
+        if why != "Z91.148" or not case.standing("Z91.1"):
+            case.add(why, "underdosing", dose.hit)
 
 # %% ../../../nbs/evidence/rules/50_drugs.ipynb #69f55004
 _ONGOING = re.compile(
     r"\b(?:on|continue[ds]?|cont|continuing|takes?|taking|uses?|using|long term|chronic|maintained|resumed?|refill\w*|increase|incr|decrease|home|medications?|meds|with|requiring)\b"
 )
 _ENDED = re.compile(
-    r"\bnon$|\b(?:off|stop\w*|discontinu\w+|hold|held|start\w*|given|received|avoid|completed|previously|was on|treated|inject\w+|trial|consider)(?: \S+){0,2}$"
+    r"\bnon$|\b(?:off|stop\w*|discontinu\w+|hold|held|start\w*|given|received|avoid|completed|previously|was on|treated|injected|trial|consider)(?: \S+){0,2}$"
 )
 _BRIEF = re.compile(
-    r"^(?:[^,]*? )?(?:for (?:\w+ ){1,2}(?:days?|weeks?)|x ?\d+ ?d\w*|prn|as needed|taper|burst|dose ?pa\w+|(?:was |is )?(?:stopped|discontinued)|cream|ointment|drops|nasal|injection|sliding)\b"
+    r"^(?:[^,]*? )?(?:for (?:\w+ ){1,2}(?:days?|weeks?)|x ?\d+ ?d\w*|prn|as needed|taper|burst|dose ?pa\w+|(?:was |is )?(?:stopped|discontinued)|cream|ointment|drops|nasal|sliding)\b"
 )
 _ALLERGIC_BEFORE = re.compile(r"\ballerg\w+ (?:to|:)(?: \w+ (?:and|,))*$")
 
 
 def _is_long_term(dose: Dose) -> bool:
+    dose = dose._replace(after=re.split(r"\b(?:and|plus|with)\b", dose.after)[0])
     is_listed = dose.hit.passage.sentence.section == "medications"
     is_said = _ONGOING.search(dose.before) or dose.after.startswith(
         ("therapy", "use", "daily", "dependent", "controlled")
@@ -174,11 +180,14 @@ def drugs(case: Case) -> None:
     by_passage = case.by_passage()
     for dose in (dose for passage in case.passages for dose in _doses(passage)):
         medicine, token, here = dose.medicine, dose.hit.token, by_passage.get(dose.hit.passage.number, [])
-        if any(f.mention.source == "title" and f.mention.span.start <= token.start < f.mention.span.end for f in here):
+        if any(
+            f.mention.is_quoted and f.code[0] in "TZ" and f.mention.span.start <= token.start < f.mention.span.end
+            for f in here
+        ):
             continue
         is_said = token.context == "affirmed" or (token.context == "uncertain" and case.practice == "inpatient")
         is_current = (
-            is_said
+            (is_said or "accidental" in dose.before)
             and token.time == "present"
             and dose.hit.passage.sentence.section not in ("past history", "instructions")
         )
@@ -190,7 +199,11 @@ def drugs(case: Case) -> None:
                 case.add(medicine.allergy, "drug allergy", dose.hit)
             for finding in (f for f in here if f.code.startswith("T78.4")):
                 bar(finding, "drug allergy", medicine.allergy)
-        elif _MISSED_BEFORE.search(dose.before) or _MISSED_AFTER.search(dose.after):
+        elif (
+            _MISSED_BEFORE.search(dose.before)
+            or (dose.before.endswith(("stopped", "discontinued")) and re.match(r"on (?:his|her|their) own", dose.after))
+            or _MISSED_AFTER.search(dose.after)
+        ):
             if (
                 token.context in ("affirmed", "denied")
                 and not dose.before.startswith(("no ", "denies"))

@@ -17,7 +17,7 @@ from ...icd.catalogue import catalogue
 # %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #dbda31d8
 _WEEKS = re.compile(
     r"\b(\d\d?)(?: \+ \d| (?:and )?\d / 7|\.\d)? (?:weeks?|wks?)(?:'s)?(?: (?:and )?\d days?)?(?= (?:of )?(?:gestation|pregnan|intrauterine|estimated gest|ega\b))"
-    r"|\b(\d\d?)w(?:\dd)?\b|(?:\bat|pregnan\w+ ,?|gestation\w*(?: age)?(?: of| is| ,| :)?|g\d+ ?p\d+ ,?|currently|prenatal visit ,?| ,) ?(\d\d?)(?: \+ \d| (?:and )?\d / 7)? (?:weeks?|wks?)\b(?! (?:ago|post|old|of age))"
+    r"|\b(\d\d?)w(?:\dd)?\b|(?:\bat|pregnan\w+ ,?|(?:ega|gestation\w*(?: age)?)(?: of| is| ,| :)?|g\d+ ?p\d+ ,?|currently|prenatal visit ,?| ,) ?(\d\d?)(?: \+ \d| (?:and )?\d / 7)? (?:weeks?|wks?)\b(?! (?:ago|post|old|of age))"
 )
 _PREGNANT = re.compile(
     r"\b(?:pregnant|pregnancy|gestation|gestational|prenatal|antepartum|primigravida|g\d+ ?p\d+|gravida|in labor|hyperemesis gravidarum|vaginal delivery|cesarean|preeclampsia)\b"
@@ -28,9 +28,10 @@ _IS_NOW = re.compile(
 _DELIVERED = re.compile(
     r"\b(?:delivered|(?:vaginal|cesarean|forceps|vacuum assisted) delivery|(?:primary|repeat|low transverse) (?:\w+ ){0,2}cesarean|live ?b(?:irth|orn))\b"
 )
+_INCIDENTAL = re.compile(r"\bpregnan\w+ (?:\S+ ){0,3}incidental|incidental(?:ly)? pregnan")
 _POSTPARTUM = re.compile(r"\b(?:post ?partum|puerper\w+)\b")
 _INFANT = re.compile(
-    r"\b(?:born (?:here )?(?:at|by|via|to)|birth history|(?:day|week|month) old|(?:year old|to a) (?:\S+ ){0,3}mother)\b"
+    r"\b(?:born (?:here |in this hospital )?(?:at|by|via|to)|birth history|(?:day|week|month) old|(?:year old|to a) (?:\S+ ){0,3}mother)\b"
 )
 
 
@@ -50,7 +51,7 @@ def _is_infant(case: Case) -> bool:
 
 
 def _weeks(case: Case) -> tuple[int, Hit] | None:
-    if _now(list(case.affirmed(_PREGNANT))):
+    if _now(list(case.affirmed(_PREGNANT))) or any(f.standing == "diagnosis" for f in case.standing("O")):
         options = [(int(hit.groups[0]), hit) for hit in _now(list(case.affirmed(_WEEKS)))]
         diagnosed = [
             option
@@ -88,8 +89,14 @@ def _at_stage(code: str, stage: Keys, keys: Keys) -> str:
     return specify(code, keys | stage)
 
 
-def _is_in_childbirth(leaf: str, code: str) -> bool:
-    return "childbirth" in claims(leaf).keys and claims(leaf).keys - _PHASES == claims(code).keys - _PHASES
+def _in_childbirth(code: str) -> str:
+    """The leaf that says the same of a delivery, if there is one."""
+    same = (
+        leaf
+        for leaf in leaves(code[:5] if code[:5] in catalogue().titles else code)
+        if claims(leaf).keys - _PHASES == claims(code).keys - _PHASES
+    )
+    return next((leaf for leaf in same if "childbirth" in claims(leaf).keys), code)
 
 # %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #e7a3ea28
 def pregnancy(case: Case) -> None:
@@ -97,7 +104,10 @@ def pregnancy(case: Case) -> None:
     if _is_infant(case):
         return
     weeks, obstetric = _weeks(case), [f for f in case.stated("O", "Z34", "Z33.1", "Z3A") if f.rank <= 6]
-    is_named = [f for f in obstetric if f.mention.is_quoted]
+    is_named = [f for f in obstetric if f.mention.is_quoted and "unspecified" in f.mention.name and not weeks]
+    if "incidental" in case.text and (hit := next(case.affirmed(_INCIDENTAL), None)):
+        case.add("Z33.1", "pregnancy", hit)
+        return
     if not weeks and not any(f.standing == "diagnosis" for f in obstetric) and not _now(list(case.affirmed(_IS_NOW))):
         for finding in case.standing("O", "Z34", "Z33", "Z37", "Z3A") if case.practice != "findings" else []:
             finding.standing == "diagnosis" or bar(finding, "pregnancy")
@@ -117,23 +127,22 @@ def pregnancy(case: Case) -> None:
             code = specify(stem.rstrip("+"), finding.keys | stage)
             case.add(code, "pregnancy", finding) if stem[-1] == "+" else case.replace(finding, code, "pregnancy")
     for finding in case.standing("O", "Z34"):
-        if not finding.mention.is_quoted:
+        if not finding.mention.is_quoted or (weeks and "trimester" not in finding.mention.name):
             code = _at_stage(without_seventh(finding.code), stage, finding.keys)
-            code = specify(code, finding.keys | {"childbirth"}) if births and code.startswith("O24.4") else code
-            finding.code = (
-                next((leaf for leaf in leaves(code[:-1].rstrip(".")) if births and _is_in_childbirth(leaf, code)), code)
-                if code[:-1].rstrip(".") in catalogue().titles
-                else code
-            )
+            finding.code = _in_childbirth(code) if births else code
     _weeks_and_outcome(case, weeks, births)
 
 # %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #c1ab6e33
-_BORN = re.compile(r"\bborn (?:here|at \d+|by|via|to a)")
+_BORN = re.compile(r"\bborn (?:here|in this hospital|at \d+|by|via|to a)")
 
 
 def newborn(case: Case) -> None:
     """Add Z38 to the record of a birth."""
-    hit = next(case.affirmed(_BORN), None) if case.practice == "inpatient" and _is_infant(case) else None
+    hit = (
+        next(case.affirmed(_BORN), None)
+        if (case.practice == "inpatient" or case.standing("Z38")) and _is_infant(case)
+        else None
+    )
     if (
         hit
         and not re.search(r"\b(?:day|week|month)s? old|readmi", case.text)
@@ -158,6 +167,9 @@ def _weeks_and_outcome(case: Case, weeks: tuple[int, Hit] | None, births: list[H
         case.add("Z37.2" if "twin" in case.text else "Z37.0", "delivery", births[0]).standing = "diagnosis"
         if not complications and not case.standing("O80"):
             case.add("O82" if "cesarean" in births[0].text else "O80", "delivery", births[0]).standing = "diagnosis"
+    gravida = re.search(r"\b(?:g|gravida )(\d+)", case.text)
+    for finding in case.standing("Z34.9") if gravida else []:
+        finding.code = f"Z34.{0 if gravida and gravida[1] == '1' else 8}{finding.code[-1]}"
     for finding in case.standing("Z38") if births else []:  # that code is for the baby's own record
         bar(finding, "delivery")
     for finding in (

@@ -59,13 +59,22 @@ def who_and_whether(case: Case) -> None:
 
 # %% ../../../nbs/evidence/rules/20_reporting.ipynb #1c9966a1
 _CONFIRMED_ONLY = ("B20", "A92.5", "U07.1", "J09", "J10")
+_DISMISSED = re.compile(
+    r"\b(?:initial(?:ly)?|at first|on admission|but|however|excluded|ruled out|unlikely|negative)\b"
+)
 
 
 def uncertainty(case: Case) -> None:
     """Apply Sections II.H, III.C and IV.H."""
+    denied = {f.code[:3] for f in case.findings if f.barred_by == "denied" and f.rank <= 2}
     for finding in case.standing():
         if finding.mention.context == "uncertain":
             is_held = finding.standing in ("diagnosis", "discussion", "hospital course") or len(case.passages) < 4
+            is_held = (
+                is_held
+                and not _DISMISSED.search(case.around(finding, 4, 12))
+                and (finding.rank == 0 or finding.code[:3] not in denied)
+            )
             if case.practice == "inpatient" and is_held and not finding.code.startswith(_CONFIRMED_ONLY):
                 finding.rules.append("uncertain at discharge")
             else:
@@ -80,7 +89,7 @@ def _keywords(case: Case) -> Passage | None:
     """A list of search terms that an archive has put after a report: no clause, many commas, and words that repeat."""
     words = case.passages[-1].words if len(case.passages) > 3 else []
     commas, keys = sum(word.joint == "comma" for word in words), {word.key for word in words}
-    is_list = commas >= 4 and len(words) < 4 * commas and not any(word.joint == "break" for word in words[1:])
+    is_list = commas >= 4 and len(words) < 4 * commas and not any(word.joint in ("is", "break") for word in words[1:])
     is_apart = (
         is_list
         and not case.passages[-1].sentence.opens_item
@@ -119,7 +128,7 @@ def sections(case: Case) -> None:
         ):
             finding.standing = "results"
     for finding in case.standing():
-        is_own = finding.code.startswith(_OWN_SECTION.get(finding.standing, ())) or finding.code == "Z53.31"
+        is_own = finding.code.startswith((*_OWN_SECTION.get(finding.standing, ()), "Z53.3", "Z66"))
         if (finding.standing in silent and not is_own) or finding.mention.passage is keywords:
             bar(finding, "section")
         elif finding.standing == "earlier diagnosis" and is_overridden and finding.code[0] != "Z":
@@ -144,6 +153,9 @@ _CURED = re.compile(
 )
 
 
+_PRIMARY_GONE = re.compile(r"primary (?:\w+ ){0,3}(?:resected|excised|removed|eradicated)[^\n]{0,80}\bno ")
+
+
 def _is_past_cancer(case: Case, finding: Finding, is_past: bool) -> bool:
     if _ACTIVE_CANCER.search(case.around(finding, 6, 14, affirmed=True)):
         return False
@@ -164,7 +176,9 @@ def _is_operated(finding: Finding) -> bool:
 def _is_past(case: Case, finding: Finding) -> bool:
     is_past = finding.time != "present" or finding.standing == "past history"
     if finding.code[0] == "C":
-        return _is_past_cancer(case, finding, is_past)
+        return _is_past_cancer(case, finding, is_past) or (
+            finding.code < "C77" and bool(_PRIMARY_GONE.search(case.text))
+        )
     if (
         finding.code[0] == "Z"
         or finding.code.startswith(("I69", "I25.2"))

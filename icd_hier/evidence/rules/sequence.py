@@ -14,7 +14,7 @@ from ...icd.catalogue import title
 from ...icd.rules import points_to
 
 # %% ../../../nbs/evidence/rules/80_sequence.ipynb #79053071
-_SECONDARY = ("V", "W", "X", "Y", "Z3A", "Z37", "Z66", "Z68", "Z7", "Z8", "Z9", "B95", "B96", "B97", "R65")
+_SECONDARY = ("V", "W", "X", "Y", "Z3A", "Z37", "Z23", "Z66", "Z68", "Z7", "Z8", "Z9", "B95", "B96", "B97", "R65")
 
 
 def _is_secondary(finding: Finding) -> bool:
@@ -55,7 +55,17 @@ def _goes_before(other: Finding, first: Finding) -> bool:
     if other.code.startswith(("A40", "A41", "U07.1", "B20")) or (
         "T36" <= other.code < "T66" and other.code[6] in "1234"
     ):
-        return is_beside and not first.code.startswith(("A40", "A41", "T", "O", "U07.1"))
+        return (
+            is_beside
+            or (
+                other.code[0] == "A"
+                and other.rank == 0
+                and "sepsis"
+                in first.keys
+                | first.mention.keys
+                | {w.key.replace("septic", "sepsis") for w in first.mention.passage.words[:20]}
+            )
+        ) and not first.code.startswith(("A40", "A41", "T", "O", "U07.1"))
     if other.code.startswith(("I11", "I13", "I12")) and first.code.startswith(("I50", "N18")):
         return True
     return (

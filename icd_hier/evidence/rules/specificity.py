@@ -128,6 +128,8 @@ def _says_less(vague: Finding, full: Finding) -> bool:
             and less.readiness > more.readiness
         )
         return is_inside and (not side_of(vague.code) or side_of(vague.code) == side_of(full.code))
+    if vague.code[:2] == "F1" and vague.code[5:] == "0":  # uncomplicated
+        return vague.code[:5] == full.code[:5] and full.code[5] != "1"
     if vague.code == "E11.9":
         return "type2" not in vague.keys and full.code.startswith("O24.4")
     if vague.code[0] == "S" and vague.code[2:5] == "9.9":  # an unspecified injury of some region
@@ -164,9 +166,11 @@ def fullest(case: Case) -> None:
     """Apply Section I.B.2: the highest specificity that the note supports."""
     stated = case.stated()[:_MOST_COMPARED]
     fuller = [f for f in stated if f.mention.source != "nearest" and f.mention.gaps == 0]
-    fuller += [f for f in case.standing() if f.standing in ("results", "procedure") and f.mention.gaps == 0][
-        :_MOST_COMPARED
-    ]
+    fuller += [
+        f
+        for f in case.standing()
+        if f.standing in ("results", "procedure") and not f.mention.gaps and not f.mention.joints
+    ][:_MOST_COMPARED]
     heirs = dict[tuple[Code, frozenset[str]], Finding | None]()
     for finding in case.standing():
         if finding.mention.source == "written":

@@ -18,6 +18,9 @@ _BMI = re.compile(
 )
 
 
+_PERCENTILE = re.compile(r"\b(?:bmi|body mass index)\b[^\n]{0,30}?\b(\d\d?)(?:st|nd|rd|th)? (?:percentile|%)")
+
+
 def bmi_code(index: float) -> Code:
     """The code for an adult's body mass index."""
     if index < 40:
@@ -35,7 +38,11 @@ def body_mass(case: Case) -> None:
         if not finding.mention.is_quoted:
             bar(finding, "body mass")
     is_child = re.search(r"\b(?:\d|1\d) ?(?:year|yo\b|y/o)(?!s)|percentile", case.text[:600])
-    if hit and diagnoses and not is_child and not case.standing("O", "Z3A", "Z68"):
+    if diagnoses and (share := next(case.affirmed(_PERCENTILE), None)) and not case.standing("Z68"):
+        case.add(
+            f"Z68.5{1 + bisect_right([5, 85, 95], int(share.groups[0]))}", "body mass", share
+        ).standing = diagnoses[0].standing
+    elif hit and diagnoses and not is_child and not case.standing("O", "Z3A", "Z68"):
         case.add(bmi_code(float(hit.groups[0])), "body mass", hit).standing = diagnoses[0].standing
 
 # %% ../../../nbs/evidence/rules/60_status.ipynb #373660d9
@@ -46,6 +53,9 @@ _QUIT = re.compile(
 _SMOKES = re.compile(
     r"\b(?:smokes|(?:continues to|does|still) smoke|(?:is|currently|still) smoking|current (?:every day |daily )?smoker)\b(?! (?:marijuana|cannabis|crack|pot|weed))"
 )
+_ANOTHER = re.compile(
+    r"\b(?:husband|wife|mother|father|partner|parents?) (?:\w+ )?(?:quit|stopped|used to|is an? (?:former|ex))"
+)
 _CIGARETTES = re.compile(r"\b(?:cigarettes?|packs?|ppd)\b")
 
 
@@ -55,7 +65,15 @@ def tobacco(case: Case) -> None:
         f.standing == "diagnosis" and f.time == "present" and f.keys & {"dependence", "current"}
         for f in case.standing("F17")
     )
-    quit_hits = [hit for hit in case.search(_QUIT) if hit.token.context == "affirmed" or hit.text.startswith("has not")]
+    quit_hits = [
+        hit
+        for hit in case.search(_QUIT)
+        if (hit.token.context == "affirmed" or hit.text.startswith("has not"))
+        and not _ANOTHER.search(case.lines[hit.passage.number][:300])
+    ]
+    for finding in case.standing("Z87.891"):
+        if _ANOTHER.search(case.around(finding, 4, 2)):
+            bar(finding, "other person")
     if quit_hits and not is_diagnosed:
         case.add("Z87.891", "tobacco", quit_hits[0])
         for finding in case.standing("F17.2", "Z72.0"):
@@ -66,6 +84,9 @@ def tobacco(case: Case) -> None:
     if case.standing("F17.2") and any(case.affirmed(_CIGARETTES)):
         for finding in case.standing("F17.200"):
             finding.code = finding.code if finding.mention.is_quoted else "F17.210"
+    for finding in case.standing("F17.200", "F17.210"):
+        if re.search(r"\b(?:vap\w+|e cigarettes?|cigars?|pipe)\b", case.around(finding, 3, 5)):
+            finding.code = "F17.290"
     for finding in case.standing("Z87.891", "Z72.0") if case.standing("F17.2") else []:
         bar(finding, "tobacco", case.standing("F17.2")[0].code)
 

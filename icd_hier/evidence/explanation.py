@@ -116,7 +116,8 @@ def _strongest(proposal: Proposal, weights: Mapping[str, float]) -> str:
 
 def _weighing(coding: Coding, threshold: float, weights: Mapping[str, float]) -> Stage:
     rows = list[Sequence[Cell]]()
-    for proposal in (proposal for proposal in coding.proposals if not proposal.barred_by):
+    least = min(threshold, 0.01)  # a trained model also scores dozens of long shots, which have no features
+    for proposal in (p for p in coding.proposals if not p.barred_by and (p.features or p.probability >= least)):
         decision = "no" if proposal.probability < threshold else "first" if proposal.first else "yes"
         about = coding.release.title(proposal.code), f"{proposal.probability:.2f}", decision
         rows.append((proposal.code, *about, _strongest(proposal, weights)))

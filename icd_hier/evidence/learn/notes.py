@@ -113,7 +113,7 @@ class Knowledge:
 
     def note(self, coding: Coding, sources: Collection[str] = SOURCES) -> Note:
         """A note that the default has coded, with its matches from `sources`."""
-        reading = reading_of(coding.document, self.official.tree.vocabulary)
+        reading = reading_of(coding.document, self.official.tree.vocabulary, senses="default" in sources)
         matches = self.official.matches(reading)
         matches += _as_matches(coding, reading, self.official.weights) if "default" in sources else []
         matches += self.official.matches(reading, in_index=True) if "index" in sources else []

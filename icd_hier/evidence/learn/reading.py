@@ -61,24 +61,26 @@ class Reading:
         return range(first, bisect_left(self.words, span.end, key=lambda word: word.start))
 
 # %% ../../../nbs/evidence/learn/20_reading.ipynb #0a9f0530
-def _words(sentence: Sentence, text: str, vocabulary: Vocabulary) -> Iterator[tuple[Token, list[str], Context]]:
+def _words(
+    sentence: Sentence, text: str, vocabulary: Vocabulary, senses: bool
+) -> Iterator[tuple[Token, list[str], Context]]:
     read = sorted(sentence.tokens, key=lambda token: token.start)
     for word, added in vocabulary.expanded(vocabulary.tokens(text, read[0].start, read[-1].end)) if read else []:
         token = read[min(bisect_right(read, word.start, key=lambda token: token.end), len(read) - 1)]
         is_hidden = token.text == "site" != word.written.lower()
         if token.start < word.end and not is_hidden:
-            sense = vocabulary.stems(token.sense) if token.sense else ()
+            sense = vocabulary.stems(token.sense) if senses and token.sense else ()
             yield word, [*added, *sense], token.context
 
 # %% ../../../nbs/evidence/learn/20_reading.ipynb #680e58fe
 _LONGEST = 60  # words
 
 
-def reading_of(document: Document, vocabulary: Vocabulary) -> Reading:
-    """The words and passages of a document."""
+def reading_of(document: Document, vocabulary: Vocabulary, senses: bool = True) -> Reading:
+    """The words and passages of a document, with or without the `senses` of its abbreviations."""
     reading, family_history = Reading(document.text), vocabulary.stems("family history")
     for number, sentence in enumerate(document.sentences):
-        for piece in batched(list(_words(sentence, document.text, vocabulary)), _LONGEST):
+        for piece in batched(list(_words(sentence, document.text, vocabulary, senses)), _LONGEST):
             passages = dict[Context, Passage]()
             for word, added, context in piece:
                 passage = passages.get(context) or passages.setdefault(

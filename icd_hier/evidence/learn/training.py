@@ -68,6 +68,11 @@ def _f1(counts: Array) -> float:
     return float(counts[:, 0].sum() / max(counts[:, 1].sum(), 1))
 
 
+def _luck(codes: float) -> float:
+    """About how much F1 the best of many choices gains by chance, on notes with this many codes."""
+    return float(0.25 / np.sqrt(max(codes, 1)))
+
+
 def _assigned(judged: Sequence[Sequence[Judged]], threshold: float) -> list[list[Code]]:
     return [[each.code for each in note if each.probability >= threshold and not each.barred_by] for note in judged]
 
@@ -75,7 +80,7 @@ def _assigned(judged: Sequence[Sequence[Judged]], threshold: float) -> list[list
 def _threshold(notes: Sequence[Note], judged: Sequence[Sequence[Judged]]) -> tuple[float, float]:
     grid = np.arange(10, 81, 2) / 100
     f1 = np.array([_f1(_counts(notes, _assigned(judged, threshold))) for threshold in grid])
-    good = np.flatnonzero(f1 >= f1.max() - 0.005)
+    good = np.flatnonzero(f1 >= f1.max() - _luck(sum(len(note.codes) for note in notes)))
     return float(grid[good[len(good) // 2]]), float(f1[good[len(good) // 2]])
 
 # %% ../../../nbs/evidence/learn/80_training.ipynb #ecdf7707
@@ -101,7 +106,7 @@ def is_gain(before: Array, after: Array, patients: Array) -> bool:
     np.add.at(totals, patients, np.hstack([before, after]))
     sums = np.random.default_rng(0).multinomial(len(totals), np.full(len(totals), 1 / len(totals)), 1000) @ totals
     gains = sums[:, 2] / np.maximum(sums[:, 3], 1) - sums[:, 0] / np.maximum(sums[:, 1], 1)
-    return len(totals) >= _LEAST_PATIENTS and bool(np.quantile(gains, 0.05) > 0)
+    return len(totals) >= _LEAST_PATIENTS and bool(np.quantile(gains, 0.05) > _luck(before[:, 1].sum() / 2))
 
 # %% ../../../nbs/evidence/learn/80_training.ipynb #8c883448
 class Trial(NamedTuple):

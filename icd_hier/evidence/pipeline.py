@@ -105,7 +105,9 @@ def _to_release(case: Case, release: Release) -> None:
 def _is_required(finding: Finding, case: Case) -> bool:
     mention = finding.mention
     is_clear = (
-        mention.similarity == 1 and mention.gaps == 0 and (not is_everyday(mention) or len(mention.passage.words) <= 3)
+        mention.similarity == 1
+        and mention.gaps <= (len(case.text) < 600) * 2
+        and (not is_everyday(mention) or len(mention.passage.words) <= 3)
     )
     is_brief = len(case.text) < 600
     is_signed = (
@@ -113,7 +115,16 @@ def _is_required(finding: Finding, case: Case) -> bool:
     ) or finding.code.startswith(("Z12", "Z80"))
     is_listed = finding.standing == "diagnosis" and is_plainly_listed(finding, case)
     return (is_clear or is_signed) and (
-        is_listed or (is_brief and (case.practice == "findings" or finding.rank <= 2 or is_signed))
+        is_listed
+        or (
+            is_brief
+            and (
+                case.practice == "findings"
+                or finding.rank == 0
+                or (finding.rank <= 2 and finding.code[0] not in "RM")
+                or is_signed
+            )
+        )
     )
 
 
@@ -156,6 +167,14 @@ def weighed(case: Case, weights: Mapping[str, float]) -> list[Proposal]:
     return proposals
 
 # %% ../../nbs/evidence/90_pipeline.ipynb #b24eb196
+def _forget(document: Document, without: frozenset[str]) -> None:
+    for sentence in document.sentences if without else []:
+        sentence.section = "assessment" if "headings" in without else sentence.section
+        for token in sentence.tokens:
+            token.context = "affirmed" if "context" in without else token.context
+            token.sense = "" if "abbreviations" in without else token.sense
+
+# %% ../../nbs/evidence/90_pipeline.ipynb #4c35f5b5
 @dataclass
 class Pipeline:
     """The default coder. `without` names sources and steps to leave out, for an ablation."""
@@ -173,6 +192,7 @@ class Pipeline:
     def __call__(self, text: str, practice: Practice | None = None, day: date | None = None) -> Coding:
         """Code a note under `practice`, or the one that it seems to be of, with the release in force on `day`."""
         document, release = read(text, self.language), release_on(day)
+        _forget(document, self.without)
         passages = [passage_of(number, sentence, self.lexicon) for number, sentence in enumerate(document.sentences)]
         mentions = [self.terms.mentions_in(passage) + mentions_in(passage, self.lexicon) for passage in passages]
         findings = [
@@ -183,5 +203,5 @@ class Pipeline:
         case = Case(passages, findings, practice or practice_of(document), self.lexicon)
         apply_rules(case, self.without)
         _to_release(case, release)
-        proposals = weighed(case, self.weights)
+        proposals = weighed(case, {"bias": 0} if "confidence" in self.without else self.weights)
         return Coding(document, [mention for found in mentions for mention in found], case, release, proposals)

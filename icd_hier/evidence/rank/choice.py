@@ -160,11 +160,8 @@ def _completed(mention: Mention, alone: set[int], longest: dict[int, Mention]) -
         and set(mention.places).isdisjoint(longest[place].places)
         and (phrases[place] not in own or not longest[place].joints)
     }
-    code = (
-        mention.code
-        if mention.source == "written"
-        else specify(mention.code, frozenset() if mention.is_quoted and not stated else mention.keys.union(stated))
-    )
+    named = mention.keys - SIDES if mention.source in ("clinical", "title", "ontology") else frozenset()
+    code = mention.code if mention.source == "written" else specify(mention.code, mention.keys.union(stated), named)
     # Another name's words may be used only if all of them are: "with ascites", but not half of "with aortic stenosis".
     if stolen := {
         key
@@ -172,7 +169,7 @@ def _completed(mention: Mention, alone: set[int], longest: dict[int, Mention]) -
         if key not in mention.keys and not own_keys(other) <= claims(code).keys | mention.keys and not is_detail(key)
     }:
         stated = {key: place for key, place in stated.items() if key not in stolen}
-        code = specify(mention.code, mention.keys.union(stated)) if stolen & claims(code).keys else code
+        code = specify(mention.code, mention.keys.union(stated), named) if stolen & claims(code).keys else code
     used = {stated[key] for key in (claims(code).keys - claims(mention.code).keys - mention.keys) & stated.keys()}
     spare = {
         key: place
@@ -197,7 +194,7 @@ _TRUST = (
 
 def _merit(named: Mention, completed: Mention) -> float:
     extra = len(completed.places) - len(named.places)
-    cost = 0 if named.source == "title" else 0.4 * named.gaps + sum(map(_JOINT_COST.__getitem__, named.joints))
+    cost = 0 if named.source == "title" else 0.28 * named.gaps + sum(map(_JOINT_COST.__getitem__, named.joints))
     words = named.passage.words
     literal = sum(words[place].key in named.keys for place in named.places) / len(named.places)
     ungrounded = sum(
@@ -208,7 +205,7 @@ def _merit(named: Mention, completed: Mention) -> float:
     trust = _TRUST["tabular" if named.source == "title" and not named.is_quoted else named.source]
     return (
         len(named.places)
-        + 0.8 * extra
+        + 0.97 * extra
         + decisive
         - cost
         + trust
@@ -228,11 +225,14 @@ def _shares_words(mention: Mention, named: Mention, taken: dict[int, Mention]) -
     if not is_new or (keys <= word_list("generic") - {"pain", "back", "hand", "foot", "head"}):
         return False
     shared = [place for place in named.places if place in taken]
-    between = [words[i].joint for i in range(min(named.places) + 1, max(named.places) + 1)]
+    both = [*named.places, *(place for i in shared for place in taken[i].places)]
+    between = [words[i].joint for i in range(min(both) + 1, max(both) + 1)]
     inner = range(named.places[0], named.places[-1])
     is_clean = all(i in taken or i in mention.places or is_detail(words[i].key) for i in inner)
     return not shared or (
-        is_clean and "and" in between and {phrases[i] for i in new}.isdisjoint(phrases[i] for i in shared)
+        is_clean
+        and "and" in between
+        and {phrases[i] for i in new}.isdisjoint(phrases[i] for i in set(both) - set(named.places))
     )
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ...core.scores import Code
 from ..retrieve.lexicon import commonness
 from ..retrieve.names import Keys, denials, has_seventh_character, without_asides
-from ..retrieve.words import keys_of, phrase_words, word_list
+from ..retrieve.words import implied_by, keys_of, phrase_words, word_list
 from ...icd.catalogue import catalogue, nearest_listed
 from ...icd.catalogue import title as title_of
 from ...icd.rules import children
@@ -81,13 +81,18 @@ def leaves(code: Code) -> list[Code]:
 @cache
 def _inherited(code: Code) -> Keys:
     parent = nearest_listed(code[:-1])
-    return claims(code).keys | claims(code).vague | (_inherited(parent) if parent else frozenset())
+    return (
+        claims(code).keys.union(*map(implied_by, claims(code).keys))
+        | claims(code).vague
+        | (_inherited(parent) if parent else frozenset())
+    )
 
 # %% ../../../nbs/evidence/rank/10_detail.ipynb #ad0e8dd9
+_BESIDE_A_SIDE = keys_of("unilateral primary eye ear limb displaced female dominant nondominant")
 _PIECES = re.compile(r"(?:(?:type|stage|class|grade|non|pre|post)[ -])?\w+", re.IGNORECASE)
 
 
-def _fit(leaf: Code, code: Code, stated: Keys) -> float:
+def _fit(leaf: Code, code: Code, stated: Keys, named: Keys) -> float:
     own, found = claims(leaf), claims(code)
     given = stated | found.keys | found.vague
     gained = (own.keys & stated) - found.keys - found.vague | (
@@ -99,11 +104,20 @@ def _fit(leaf: Code, code: Code, stated: Keys) -> float:
     )
     unsupported = [group for group in own.needed if given.isdisjoint(group)]
     if not leaf.startswith(code):
-        is_more = gained - word_list("weak") - _PRESUMED.difference(["displaced", "dominant"])
+        is_more = gained - named - word_list("weak") - _PRESUMED.difference(["displaced", "dominant", "unilateral"])
+        if is_more <= SIDES | {"unilateral"} and own.keys - given - word_list("weak") - _BESIDE_A_SIDE:
+            return -100
         is_rest = unsupported == [{"other"}] and bool(
             is_more - SIDES - word_list("detail").difference(["persistent"])
         )  # "other persistent ..."
-        if (unsupported and not is_rest) or not is_more or not all(group & _inherited(leaf) for group in found.needed):
+        if (
+            "bone" in found.keys - _inherited(leaf)
+            or (unsupported and not is_rest)
+            or not is_more
+            or not all(
+                group & _inherited(leaf) for group in found.needed if not {f"no {key}" for key in group} & stated
+            )
+        ):
             return -100
     unsaid = own.keys - given
     unsupported += [
@@ -129,14 +143,14 @@ def _telling(category: Code) -> Keys:
 
 
 @lru_cache(maxsize=100_000)
-def specify(code: Code, stated: Keys) -> Code:
-    """The leaf that fits the `stated` keys best, starting from `code`."""
+def specify(code: Code, stated: Keys, named: Keys = frozenset()) -> Code:
+    """The leaf that fits the `stated` keys best. Those that `named` the code are no reason to leave it."""
     if has_seventh_character(code):
         return code
     is_open = not _telling(code[:3]).isdisjoint(stated - claims(code).keys - word_list("weak"))
     if len(options := leaves(code[:3] if is_open else code)) > 30:
         options = [leaf for leaf in options if leaf.startswith(code) or not _is_far(leaf, code, stated)]
-    return max(options, key=lambda leaf: _fit(leaf, code, stated))
+    return max(options, key=lambda leaf: _fit(leaf, code, stated, named))
 
 
 def _is_far(leaf: Code, code: Code, stated: Keys) -> bool:
@@ -154,6 +168,8 @@ def with_seventh(code: Code, stated: Keys = frozenset()) -> Code:
     def fit(child: Code) -> float:
         added = claims(child).keys - claims(code).keys
         unsaid = added - stated - _PRESUMED - word_list("weak") - {"fracture"}
+        if "open" in added - stated:
+            return -9
         return len(added & stated - {"fracture", "encounter"}) - 0.3 * len(unsaid) + 0.1 * claims(child).readiness
 
     return max(children(code), key=fit, default=code)

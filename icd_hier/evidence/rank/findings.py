@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from ...core.scores import Code
-from .choice import chosen, is_everyday
+from .choice import chosen, is_everyday, own_keys
 from .detail import specify
 from ..read.document import Time
 from ..retrieve.lexicon import Lexicon
@@ -114,15 +114,22 @@ def _guessed(passage: Passage, item: list[int], named: Sequence[Mention], lexico
     best = next(nearest_mentions(passage, item, lexicon, 3), None)
     if best is None or best.similarity < (0.8 if len(item) == 1 else _LEAST_SIMILARITY):
         return None
-    unsaid = best.keys.difference(*(passage.keys[place] for place in item)) - keys_of(
-        "disease disorder syndrome other neoplasm malignant benign"
-    )
-    if unsaid & (word_list("generic") | word_list("everyday") | {"elevated"}) and not best.referrals:
+    unsaid = best.keys.difference(*(passage.keys[place] for place in item)) - keys_of("disease disorder syndrome other")
+    if best.referrals:  # the words of the entry that it refers to need not be said
+        unsaid &= keys_of(best.name.partition("→")[0])
+    shared = {
+        key
+        for key in best.keys - word_list("generic")
+        if any(key[:5] == other[:5] for place in item for other in passage.keys[place])
+    }
+    if unsaid & (word_list("generic") | word_list("everyday") | {"elevated"}) or not shared:
         return None  # "stress test" is near "abnormal stress test", and lacks what matters
     if not own:
         return best
     # It must use a word that they left, and must not be much further from the phrase than a whole name is.
-    is_fuller = any(key[:6] == other[:6] for key in telling for other in best.keys) and len(best.keys) > 1
+    is_fuller = any(key[:6] == other[:6] for key in telling for other in best.keys) and all(
+        key in best.keys for mention in own for key in own_keys(mention) - keys_of("disease disorder syndrome")
+    )
     is_sure = any(not is_everyday(mention) for mention in own)
     return best if is_fuller and (not is_sure or (best.similarity >= 0.8 and len(own) == 1)) else None
 
@@ -130,6 +137,9 @@ def _guessed(passage: Passage, item: list[int], named: Sequence[Mention], lexico
 def findings_in(passage: Passage, mentions: Sequence[Mention], lexicon: Lexicon) -> list[Finding]:
     """The findings of a passage, from all its mentions."""
     winners = chosen(mentions)
+    if "detail" in lexicon.without:
+        named = {(mention.name, mention.source): mention.code for mention in mentions}
+        winners = [(replace(m, code=specify(named[m.name, m.source], frozenset())), frozenset()) for m, _ in winners]
     for item in _items(passage) if "nearest" not in lexicon.without else []:
         if guess := _guessed(passage, item, [mention for mention, _ in winners], lexicon):
             keys = guess.keys.union(*(passage.keys[place] for place in item))

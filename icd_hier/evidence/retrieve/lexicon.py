@@ -67,11 +67,15 @@ def _best(names: Iterable[Name]) -> list[Name]:
             if first.code == name.code and first is not name:
                 kept[place] = first._replace(
                     optional=first.optional | name.optional,
-                    see=first.see or name.see,
+                    see=first.see or (name.see if first.source != "clinical" else first.see),
                     is_linked=first.is_linked or name.is_linked,
                     manifestation=first.manifestation or name.manifestation,
                 )
-            elif name.see and name.source == "index" and first.source != "clinical":
+            elif (
+                name.see
+                and name.source == "index"
+                and (first.source != "clinical" or "neoplasm" in name.see or name.see == {"disease"})
+            ):
                 kept.setdefault((*place[:2], name.see), name._replace(code=""))
     return list(kept.values())
 
@@ -89,9 +93,9 @@ def _filed_titles() -> dict[str, str]:
     return {start: "\n".join(lines) for start, lines in filed.items()}
 
 # %% ../../../nbs/evidence/retrieve/30_lexicon.ipynb #e65d02f0
-def _compiled() -> dict[str, Any]:
+def _compiled(without: Keys) -> dict[str, Any]:
     say("Indexing ICD-10-CM. This happens once.")
-    names = _best(progress(all_names(), "Indexing names"))
+    names = _best(name for name in progress(all_names(), "Indexing names") if name.source not in without)
     uses, optional, filed = Counter(key for name in names for key in name.keys), dict[str, int](), defaultdict(list)
     for name in names:
         keys, extra, see = (" ".join(sorted(some)) for some in (name.keys, name.optional - name.keys, name.see))
@@ -119,10 +123,12 @@ def lexicon_key() -> str:
 
 # %% ../../../nbs/evidence/retrieve/30_lexicon.ipynb #a71b9adb
 class Lexicon:
-    """The names, less those whose source is in `without`."""
+    """The names. For an ablation, `without` has sources and ways of matching to leave out."""
 
     def __init__(self, without: Iterable[str] = ()) -> None:
-        stored, self.without = _stored(), frozenset(without)
+        self.without = frozenset(without)
+        self.key = "-".join([lexicon_key(), *sorted(self.without.intersection(SOURCES))])
+        stored = _stored(self.key, self.without.intersection(SOURCES))
         self.blocks: dict[str, str] = stored["blocks"]
         self.uses: dict[str, int] = stored["uses"]  # how many names have each key
         self._optional, self._titles = stored["optional"], stored["titles"]
@@ -140,7 +146,9 @@ class Lexicon:
             if key not in self.blocks:
                 return []
             names = map(self.parse, self.blocks[key].split("\n"))
-            self._names[key] = [name for name in names if name.source not in self.without]
+            self._names[key] = (
+                [name._replace(see=frozenset()) for name in names] if "referrals" in self.without else list(names)
+            )
         return self._names[key]
 
     def titles_from(self, start: str) -> dict[str, Code]:
@@ -162,5 +170,5 @@ def _key_set(keys: str) -> Keys:
 
 
 @cache
-def _stored() -> dict[str, Any]:
-    return cached(f"lexicon-{lexicon_key()}", _compiled)
+def _stored(key: str, without: Keys) -> dict[str, Any]:
+    return cached(f"lexicon-{key}", lambda: _compiled(without))

@@ -50,7 +50,7 @@ class Passage:
 def passage_of(number: int, sentence: Sentence, lexicon: Lexicon) -> Passage:
     """The words of a sentence, with their spelling mended."""
     words = words_of(sentence.tokens)
-    for word in words:
+    for word in words if "spelling" not in lexicon.without else []:
         if (
             word.key not in lexicon.uses
             and not word.token.is_cue
@@ -134,6 +134,16 @@ def _mention(name: Name, passage: Passage, places: Sequence[int], keys: Keys, op
         return None
     tokens = [passage.words[place].token for place in places]
     context = next((token for token in tokens if not token.is_cue), tokens[0]).context
+    cues = {token.text for token in tokens if token.is_cue and token.context == context}
+    if (
+        cues
+        and not gaps
+        and (
+            context == "hypothetical"
+            or (context == "denied" and cues <= {"absent", "absence", "negative"} and name.source == "clinical")
+        )
+    ):
+        context = "affirmed"  # the cue is part of the name, as in "awaiting transplant"
     about = name.code, name.source, name.text, passage, tuple(places), keys, optional, name.manifestation
     return Mention(*about, name.is_linked, gaps, context=context)
 
@@ -148,7 +158,7 @@ def referred(start: Mention, see: Keys, lexicon: Lexicon, window: Window | None 
     for name in (name for key in sorted(present) for name in lexicon.filed_under(key)):
         if (
             needed <= name.keys <= present
-            and name.keys != start.keys
+            and name.keys not in (start.keys, {"disease"})
             and (name.source == "external") == (start.source == "external")
         ):
             places = sorted({*start.places, *(window[key][0] for key in name.keys - see)})

@@ -155,7 +155,13 @@ def _path_names(path: list[Entry], source: str) -> Iterator[Name]:
     entry = path[-1]
     headings = [read_heading(step.title.replace("Fracture, traumatic", "Fracture (traumatic)")) for step in path]
     optional = frozenset[str]().union(*(heading.optional for heading in headings))
-    other = keys_of("other" if len(path) > 1 and _OTHER.search(entry.title) and not any(headings[-1].wordings) else "")
+    is_rest = (
+        len(path) > 1
+        and _OTHER.search(entry.title)
+        and all(keys <= word_list("weak") | _VAGUE for keys in headings[-1].wordings)
+    )
+    other = keys_of("other" if is_rest and (entry.codes or "by site" not in entry.see) else "")
+    headings[-1] = headings[-1]._replace(wordings=[frozenset()]) if is_rest else headings[-1]
     text = " > ".join(" ".join(_BRACKETS.sub("", step.title).split()) for step in path)
     is_linked, unsaid = any(heading.is_linked for heading in headings), sum(heading.unsaid for heading in headings)
     unsaid += sum(not any(heading.wordings) and not heading.is_linked for heading in headings)

@@ -17,42 +17,36 @@ from typing import Any
 import numpy as np
 
 from ...core.files import cached
-from ...core.scores import Array
-from .lexicon import Lexicon, commonness, is_external, lexicon_key
+from .lexicon import Lexicon, commonness, is_external
 from .mentions import Mention, Passage, referred
 from .names import NOTHING, Name
 
 # %% ../../../nbs/evidence/retrieve/60_nearest.ipynb #23635216
+class _Inverted:
+    def __init__(self, lexicon: Lexicon) -> None:
+        self.lines = "\n".join(lexicon.blocks.values()).split("\n")
+        stored = cached(f"inverted-{lexicon.key}", lambda: self._built(lexicon))
+        self.keys, self.totals = list(stored["holders"]), np.array(stored["totals"])
+        self.holders = lru_cache(5000)(lambda key: np.array(stored["holders"][key].split(), dtype=np.int32))
+
+    def _built(self, lexicon: Lexicon) -> dict[str, Any]:
+        holders, totals = defaultdict(list), []
+        for number, line in enumerate(self.lines):
+            keys = line.partition("\t")[0].split()
+            totals.append(round(sum(map(lexicon.weight, keys)), 1))
+            for key in keys:
+                holders[key].append(str(number))
+        return {"holders": {key: " ".join(numbers) for key, numbers in sorted(holders.items())}, "totals": totals}
+
+
 @cache
-def _lines() -> list[str]:
-    return "\n".join(Lexicon().blocks.values()).split("\n")
-
-
-def _inverted() -> dict[str, Any]:
-    lexicon, holders, totals = Lexicon(), defaultdict(list), []
-    for number, line in enumerate(_lines()):
-        keys = line.partition("\t")[0].split()
-        totals.append(round(sum(map(lexicon.weight, keys)), 1))
-        for key in keys:
-            holders[key].append(str(number))
-    return {"holders": {key: " ".join(numbers) for key, numbers in sorted(holders.items())}, "totals": totals}
-
-
-@cache
-def _index() -> tuple[dict[str, str], list[str], Array]:
-    stored = cached(f"inverted-{lexicon_key()}", _inverted)
-    return stored["holders"], list(stored["holders"]), np.array(stored["totals"])
-
-
-@lru_cache(maxsize=5000)
-def _holders(key: str) -> Array:
-    return np.array(_index()[0][key].split(), dtype=np.int32)
+def _inverted(without: frozenset[str]) -> _Inverted:
+    return _Inverted(Lexicon(without))
 
 # %% ../../../nbs/evidence/retrieve/60_nearest.ipynb #bbd3cfcc
-@lru_cache(maxsize=50_000)
-def _kin(key: str) -> list[tuple[str, float]]:
+def _kin(key: str, lexicon: Lexicon) -> list[tuple[str, float]]:
     """The keys that `key` may stand for, and how far."""
-    holders, vocabulary, _ = _index()
+    holders, vocabulary = lexicon.uses, _inverted(lexicon.without).keys
     kin = [(key, 1.0)] if key in holders else []
     if len(key) >= 6 and key.isalpha():
         start = key[: max(5, len(key) - 4 if kin else min(len(key) - 4, 7))]
@@ -68,28 +62,27 @@ _MOST_WEIGHT = 8.0  # an unknown word cannot be matched, and should not drown th
 
 def nearest_names(words: Sequence[Sequence[str]], lexicon: Lexicon, most: int = 10) -> list[tuple[Name, float]]:
     """The best names for a phrase, given each word's keys, and their scores from 0 to 1."""
-    totals = _index()[2]
+    index = _inverted(lexicon.without)
+    totals = index.totals
     of_name, of_phrase, whole = np.zeros(len(totals)), np.zeros(len(totals)), 0.0
     for keys in dict.fromkeys(map(tuple, words)):
         whole += (weight := min(lexicon.weight(keys[0]), _MOST_WEIGHT))
-        kin = [*_kin(keys[0]), *((key, 0.9) for key in keys[1:] if key in lexicon.uses)]
+        kin = [*_kin(keys[0], lexicon), *((key, 0.9) for key in keys[1:] if key in lexicon.uses)]
         if kin:
             kin.sort(key=lambda pair: -pair[1])
-            numbers = np.concatenate([_holders(key) for key, _ in kin])
-            sizes = [len(_holders(key)) for key, _ in kin]
+            numbers = np.concatenate([index.holders(key) for key, _ in kin])
+            sizes = [len(index.holders(key)) for key, _ in kin]
             numbers, first = np.unique(numbers, return_index=True)
             of_name[numbers] += np.repeat([share * lexicon.weight(key) for key, share in kin], sizes)[first]
             of_phrase[numbers] += np.repeat([share * weight for _, share in kin], sizes)[first]
     found = np.flatnonzero(of_name)
     scores = np.minimum(of_name[found] / totals[found], 1) ** 0.6 * (of_phrase[found] / (whole or 1)) ** 0.4
     best = np.argsort(-scores, kind="stable")[: 4 * most]
-    names = [(lexicon.parse(_lines()[found[i]]), float(scores[i])) for i in best]
+    names = [(lexicon.parse(index.lines[found[i]]), float(scores[i])) for i in best]
     usable = [
         pair
         for pair in names
-        if pair[0].source not in (*lexicon.without, "external")
-        and not is_external(pair[0].code)
-        and pair[0].code != NOTHING
+        if pair[0].source not in ("external", "neoplasms") and not is_external(pair[0].code) and pair[0].code != NOTHING
     ]
     return sorted(usable, key=lambda pair: -pair[1] - 0.002 * commonness(pair[0].code))[:most]
 

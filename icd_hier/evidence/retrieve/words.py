@@ -66,6 +66,7 @@ def word_list(relation: str) -> frozenset[str]:
 
 # %% ../../../nbs/evidence/retrieve/10_words.ipynb #81534d02
 _LEVEL = re.compile(r"([ctl])(\d\d?)")
+_ORDINALS = ["first", "second", "third", "fourth", "fifth", "sixth", "seventh"]
 _SPINE = {"c": "cervical", "t": "thorax", "l": "lumbar"}
 
 
@@ -73,7 +74,8 @@ _SPINE = {"c": "cervical", "t": "thorax", "l": "lumbar"}
 def implied_by(key: str) -> tuple[str, ...]:
     """The other keys that `key` stands for."""
     if level := _LEVEL.fullmatch(key):
-        return (_SPINE[level[1]],)
+        is_stage = level[1] == "t" and int(level[2]) < 5  # as in a T2 tumour
+        return () if is_stage else (_SPINE[level[1]], "vertebra", *_ORDINALS[int(level[2]) - 1 :][:1])
     if key.startswith("stage") and key[-1] in "abc":
         return (key[:-1],)
     return _implications().get(key, ())
@@ -125,7 +127,7 @@ _DIGITS = {
     for value, numeral in enumerate(numerals.split(), start=1)
 }
 _COMPOUNDING = _PREFIXES | _SCALES | {"status", "metastatic", "metastasized", "spread"}
-_SCALE_AFTER = {"diabetes": "type", "mellitus": "type", "bipolar": "type", "kidney disease": "stage"}
+_SCALE_AFTER = {"diabetes": "type", "mellitus": "type", "bipolar": "type", "harris": "type", "kidney disease": "stage"}
 
 
 @lru_cache(maxsize=10_000)
@@ -152,7 +154,7 @@ def _compound(texts: Sequence[str], place: int) -> tuple[str, int] | None:
         return text + after, 2
     if len(text) < 5 and before and (number := _number(text)):
         scale = _SCALE_AFTER.get(before) or _SCALE_AFTER.get(" ".join(texts[max(place - 2, 0) : place]))
-        if scale and after in ("", ",", "with", "-", ":", "and", "disorder", "without", "due", "(", "on"):
+        if scale and after in ("", ",", "with", "-", ":", "and", "disorder", "fracture", "without", "due", "(", "on"):
             return scale + number, 1
     return (text, 1) if text == "a" and before in _LETTERED else None
 

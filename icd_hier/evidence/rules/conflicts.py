@@ -13,6 +13,7 @@ from ...core.files import resource_rows
 from ...core.scores import Code
 from ..rank.findings import Finding
 from .case import Case, bar, by_prefix
+from .combinations import is_blamed_on
 from .specificity import side_of
 from ...icd.rules import calls_for, conflict, points_to
 
@@ -33,10 +34,10 @@ def explains(diagnosis: Code, symptom: Code) -> bool:
 # %% ../../../nbs/evidence/rules/70_conflicts.ipynb #9159e6b7
 def _blamed(symptom: Finding, others: list[Finding]) -> Finding | None:
     """The diagnosis that directly follows "due to"."""
-    words, last = symptom.mention.passage.words, symptom.mention.places[-1]
-    if symptom.code[0] == "R" and last + 1 < len(words) and words[last + 1].joint == "cause" and symptom.code < "R65":
-        return next((f for f in others if 0 < f.mention.places[0] - last <= 3 and f.code[0] in "ABCGHIJKLMN"), None)
-    return None
+    return next(
+        (f for f in others if "R" < symptom.code < "R65" and f.code[0] in "ABCGHIJKLMN" and is_blamed_on(symptom, f)),
+        None,
+    )
 
 
 def integral_symptoms(case: Case) -> None:

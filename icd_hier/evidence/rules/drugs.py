@@ -50,7 +50,7 @@ def _doses(passage: Passage) -> Iterator[Dose]:
         place += length
 
 # %% ../../../nbs/evidence/rules/50_drugs.ipynb #7fc42f64
-_OVERDOSE = r"(?:overdos\w+|poisoning|ingestion|ingested|swallowed|too (?:much|many)|extra doses?|double dose)"
+_OVERDOSE = r"(?:overdos\w+|poisoning|ingestion|ingested|swallowed|too (?:much|many)|extra doses?|double dose|took (?:double|triple|twice|an extra)|(?:mistakenly|accidentally) (?:took|given|received))"
 _POISONED_BEFORE = re.compile(rf"\b{_OVERDOSE}(?: \S+){{0,5}}$")
 _POISONED_AFTER = re.compile(rf"^(?:(?:and|,) \w+ )?(?:\w+ )?{_OVERDOSE}")
 _INTENTS = [
@@ -60,13 +60,18 @@ _INTENTS = [
     ("3", r"assault|homicid"),
 ]
 _BLAMED_BEFORE = re.compile(
-    r"\b(?:due to|secondary to|from|caused by|induced by|related to|attributed to|aggravated by|after (?:starting|taking)|(?:adverse|side) (?:effects?|reactions?) (?:of|to|from)|reaction to)(?: (?:his|her|the|a|an|new|recent|chronic|long term|prescribed|use of|iv|oral|therapeutic|high dose|antineoplastic|\w+ and))*$"
+    r"\b(?:due to|2 / 2|secondary to|from|caused by|induced by|related to|attributed to|aggravated by|after (?:starting|taking)|(?:adverse|side) (?:effects?|reactions?) (?:of|to|from)(?: \w+){0,2}|reaction to)(?: (?:his|her|the|a|an|new|recent|chronic|long term|prescribed|use of|iv|oral|therapeutic|high dose|antineoplastic|\w+ and))*$"
 )
 _BLAMED_AFTER = re.compile(r"^(?:induced|related|associated|toxicity|(?:adverse|side) effect)\b")
 _MISSED_BEFORE = re.compile(
     r"\b(?:ran out of|run out of|not (?:been )?taking|(?:stopped|quit) taking|missed|missing|skipp\w+|ration\w+|under ?dos\w+|non ?(?:adheren|complian)\w+|forg[eo]t\w* to take|tak(?:es|ing) (?:only )?(?:less|half)|self discontinued|afford)(?: (?:of|with|to|his|her|the|their|doses?|several|some|\d+|prescribed))*$"
 )
 _MISSED_AFTER = re.compile(r"^(?:under ?dos|non ?(?:adheren|complian))")
+
+
+_TAKES_LESS = re.compile(
+    r"\b(?:tak\w+|took|using|uses) (?:\w+ ){0,3}@ (?:\w+ ){0,4}(?:than (?:prescribed|directed)|only (?:once|every|half|when)|every other day (?:instead|to)|irregularly|inconsistently|sporadically)"
+)
 
 
 def _with_digit(stem: str, digit: str) -> Code:
@@ -101,7 +106,7 @@ def _adverse_effect(case: Case, dose: Dose, here: list[Finding]) -> None:
         if effects or dose.after.startswith(("toxicity", "adverse", "side")) or "effect" in dose.before:
             case.add(code, "adverse effect", dose.hit)
         for finding in here:
-            if finding.code.startswith(("T88.7", "T50.9", "T78.40")):
+            if finding.code.startswith(("T88.7", "T50.9", "T78.40", "T78.8")):
                 bar(finding, "adverse effect", code)
         for finding in effects:
             cause = "drug induced medication" + " chemotherapy antineoplastic cancer" * code.startswith("T45.1")
@@ -123,7 +128,7 @@ def _drug_induced(case: Case, finding: Finding, cause: str) -> Code:
 # %% ../../../nbs/evidence/rules/50_drugs.ipynb #8e52a01c
 def _underdosing(case: Case, dose: Dose) -> None:
     if code := _with_digit(dose.medicine.poisoning, "6"):
-        line = f"{dose.before} {dose.after}"
+        line = " ".join(case.lines[dose.hit.passage.number : dose.hit.passage.number + 2])[:1000]
         is_poor, has_forgotten = (
             re.search(r"cost|afford|financ|insurance|money|expens", line),
             re.search(r"forg[eo]t|unintention", line),
@@ -134,7 +139,7 @@ def _underdosing(case: Case, dose: Dose) -> None:
             else "Z91.138"
             if has_forgotten
             else "Z91.128"
-            if re.search(r"intention|because|side effect|chose", line)
+            if re.search(r"intention|deliberat|on (?:his|her) own|because|side effect|chose", line)
             else "Z91.148"
         )
         case.add(code, "underdosing", dose.hit)
@@ -201,6 +206,7 @@ def drugs(case: Case) -> None:
                 bar(finding, "drug allergy", medicine.allergy)
         elif (
             _MISSED_BEFORE.search(dose.before)
+            or _TAKES_LESS.search(f"{dose.before} @ {dose.after}")
             or (dose.before.endswith(("stopped", "discontinued")) and re.match(r"on (?:his|her|their) own", dose.after))
             or _MISSED_AFTER.search(dose.after)
         ):

@@ -21,18 +21,26 @@ _SEQUELA = re.compile(
     r"\b(?:sequelae?|late effects?|residual|(?:due to|from|secondary to|following) (?:an? |his |her )?(?:old|remote|prior|previous|healed))\b"
 )
 _HEALING = re.compile(
-    r"\b(?:subsequent|follow ?up|recheck|healing|healed|(?:suture|staple|cast) (?:removal|change)|wound check|aftercare|non ?union|mal ?union|weeks? (?:status post|out from|after))\b"
+    r"\b(?:subsequent|follow ?up|recheck|healing|healed|(?:suture|staple|stitch|cast)\w* (?:removal|removed|taken out|change)|removal of (?:sutures|staples|stitches)|wound check|aftercare|non ?union|mal ?union|weeks? (?:status post|out from|after))\b"
 )
 
 
 def _encounter(case: Case, finding: Finding) -> str:
-    near = case.around(finding, 10, 30, affirmed=True).replace("open reduction", "reduction")
+    near, number = case.around(finding, 14, 30, affirmed=True), finding.mention.passage.number
+    following = next(iter(case.lines[number + 1 : number + 2]), "")[:200]
+    near += (
+        f" {following}"
+        if re.search(r"\bheal(?:ed|ing)|union", following) and not case.passages[number + 1].sentence.opens_item
+        else ""
+    )
     if "initial" in near:
         return "initial"
     if _SEQUELA.search(near):
         return "sequela"
     if _HEALING.search(near):
-        return "subsequent" + " routine healing" * (not re.search(r"union|delayed", near))
+        return "subsequent " + " ".join(
+            re.findall(r"nonunion|malunion|delayed healing", near.replace(" union", "union"))[:1] or ["routine healing"]
+        )
     return ""
 
 
@@ -89,6 +97,21 @@ def aftercare(case: Case) -> None:
             return
 
 # %% ../../../nbs/evidence/rules/55_injuries.ipynb #6630764e
+_EVENTS = [  # those that are told in too many ways for a name
+    (re.compile(r"\bdriver\b[^\n]{0,80}\b(?:another (?:car|vehicle)|rear ended|t boned|by a car)"), "V43.52"),
+    (re.compile(r"\bpassenger\b[^\n]{0,80}\b(?:another (?:car|vehicle)|rear ended|t boned|by a car)"), "V43.62"),
+    (re.compile(r"\b(?:bite|bit|bitten)\b[^\n]{0,70}\bdog\b|\bdog\b[^\n]{0,30}\bbit"), "W54.0"),
+    (re.compile(r"\b(?:bite|bit|bitten)\b[^\n]{0,70}\bcat\b|\bcat\b[^\n]{0,30}\bbit"), "W55.01"),
+    (re.compile(r"\b(?:cut|lacerat\w+|sliced)\b[^\n]{0,60}\bknife\b"), "W26.0"),
+    (
+        re.compile(
+            r"\b(?:tripp|slipp|stumbl)(?:ed|ing)\b(?![^\n]{0,30}\b(?:ice|snow|stairs|steps|ladder))[^\n]{0,90}\b(?:fell|falling|fall)\b"
+        ),
+        "W01.0",
+    ),
+]
+
+
 def external_causes(case: Case) -> None:
     """Apply Section I.C.20."""
     is_injured = any(
@@ -102,6 +125,7 @@ def external_causes(case: Case) -> None:
             finding.standing == "diagnosis"
             and (finding.mention.source == "clinical" or finding.code[0] in "VW")
             and finding.mention.places[0] < 3
+            and not finding.is_in_prose
         )
         is_loose = (
             finding.mention.source != "clinical"
@@ -116,6 +140,12 @@ def external_causes(case: Case) -> None:
             and not is_loose
         ):
             finding.rules.append("external cause")
+    for pattern, code in _EVENTS if is_injured else []:
+        if (hit := next(case.affirmed(pattern), None)) and hit.passage.sentence.section not in (
+            "past history",
+            "technique",
+        ):
+            case.add(code, "external cause", hit)
     for finding in case.standing("R29.6"):  # repeated falls, which the Index also files under "fall"
         if (
             len(finding.mention.places) == 1
@@ -146,7 +176,7 @@ _DEFICITS = {
     "G81": "5", "R53.1": "5", "M62.81": "5", "G83.2": "3", "G83.1": "4", "R47.01": "20", "R47.02": "21", "R47.1": "22", "R47.8": "28",
     "R13.1": "91", "R29.810": "92", "R27.0": "93", "R41.3": "11", "R41.8": "19", "G31.84": "19",
 }  # fmt: skip
-_STROKES = {"I60": "I69.0", "I61": "I69.1", "I62": "I69.2", "I63": "I69.3", "Z86.73": "I69.3", "I69": "I69.3"}
+_STROKES = {"I60": "I69.0", "I61": "I69.1", "I62": "I69.2", "I63": "I69.3", "Z86.73": "I69.3", "I69": ""}
 _LASTING = re.compile(
     r"\b(?:residual|sequelae?|late effects?|old|prior|previous|history|remote|since|years? ago|last (?:year|month)|left over|status post|post stroke|in (?:19|20)\d\d)\b"
 )
@@ -163,7 +193,7 @@ def stroke_sequelae(case: Case) -> None:
         ]
         near = case.around(stroke, 12, 12, affirmed=True)
         is_linked = re.search(
-            r"\b(?:residual|sequelae?|late effects?|with|due to|from|following|secondary to|after|since)\b", near
+            r"\b(?:residual|sequelae?|late effects?|with|due to|from|following|secondary to|result|after|since)\b", near
         )
         if (
             deficits
@@ -175,7 +205,8 @@ def stroke_sequelae(case: Case) -> None:
                 sides = deficit.keys & SIDES or deficit.mention.keys & SIDES
                 if deficit.code[0] == "G" or not deficit.code.startswith(("R53", "M62")) or sides:
                     code = specify(
-                        by_prefix(_STROKES, stroke.code) + by_prefix(_DEFICITS, deficit.code), sides | {"dominant"}
+                        (by_prefix(_STROKES, stroke.code) or stroke.code[:5]) + by_prefix(_DEFICITS, deficit.code),
+                        sides | {"dominant"},
                     )
                     case.add(code, "stroke sequela", deficit) if deficit.code.startswith("R13") else case.replace(
                         deficit, code, "stroke sequela"
@@ -184,6 +215,8 @@ def stroke_sequelae(case: Case) -> None:
         if finding.code.endswith("91") and not finding.mention.is_quoted and not case.standing("R13.1"):
             case.add(specify("R13.1", finding.keys), "additional code", finding)
     if sequelae := case.stated("I69"):
-        for finding in case.standing("Z86.73", "I63.9"):
+        for finding in case.standing("Z86.73", "I63.9", "I69.00", "I69.10", "I69.30"):
+            if finding.code[:3] == "I69" and all(len(f.code) == 6 for f in sequelae):
+                continue
             if finding.code[0] == "Z" or _LASTING.search(case.around(finding, 8, 8)):
                 bar(finding, "stroke sequela", sequelae[0].code)

@@ -24,7 +24,7 @@ def spread(case: Case) -> None:
     sited = [f for f in secondaries if f.code != "C79.9"]
     for finding in case.standing("C79.9") if sited else []:
         bar(finding, "metastasis", sited[0].code)
-    has_origin = primaries or case.standing("Z85", "C8", "C9")
+    has_origin = primaries or [f for f in case.standing("Z85", "C8", "C9") if f.code != "C80.1"]
     if sited and not has_origin and not sited[0].mention.is_quoted:
         case.add("C80.1", "metastasis", sited[0])
     for finding in case.standing("C80.1", "D49.9") if primaries or case.standing("Z85") else []:
@@ -42,6 +42,9 @@ _THERAPIES = {"chemotherapy": "Z51.11", "immunotherapy": "Z51.12", "radiation": 
 
 def cancer_care(case: Case) -> None:
     """Code what a cancer causes, and a visit to treat it."""
+    for finding in case.stated("Z85") if not case.stated("C") else []:
+        if finding.rank <= 5 and re.search(r"\b(?:surveillance|follow ?up)\b", case.around(finding, 14, 10)):
+            case.add("Z08", "follow-up", finding)
     if case.stated("C"):
         for finding in case.standing("D64.9", "R52", "G89.29"):
             if _FROM_CANCER.search(case.around(finding, 0, 8)):

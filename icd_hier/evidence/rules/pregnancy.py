@@ -16,11 +16,11 @@ from ...icd.catalogue import catalogue
 
 # %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #dbda31d8
 _WEEKS = re.compile(
-    r"\b(\d\d?)(?: \+ \d| (?:and )?\d / 7|\.\d)? (?:weeks?|wks?)(?:'s)?(?: (?:and )?\d days?)?(?= (?:of )?(?:gestation|pregnan|intrauterine|estimated gest|ega\b))"
+    r"\b(\d\d?)(?: \+ \d| (?:and )?\d / 7|\.\d)? (?:weeks?|wks?)(?:'s)?(?: (?:and )?\d days?)?(?= (?:of )?(?:gestation|pregnan|along|intrauterine|estimated gest|ega\b))"
     r"|\b(\d\d?)w(?:\dd)?\b|(?:\bat|pregnan\w+ ,?|(?:ega|gestation\w*(?: age)?)(?: of| is| ,| :)?|g\d+ ?p\d+ ,?|currently|prenatal visit ,?| ,) ?(\d\d?)(?: \+ \d| (?:and )?\d / 7)? (?:weeks?|wks?)\b(?! (?:ago|post|old|of age))"
 )
 _PREGNANT = re.compile(
-    r"\b(?:pregnant|pregnancy|gestation|gestational|prenatal|antepartum|primigravida|g\d+ ?p\d+|gravida|in labor|hyperemesis gravidarum|vaginal delivery|cesarean|preeclampsia)\b"
+    r"\b(?:pregnant|weeks along|pregnancy|gestation|gestational|prenatal|antepartum|primigravida|g\d+ ?p\d+|gravida|in labor|hyperemesis gravidarum|vaginal delivery|cesarean|preeclampsia)\b"
 )
 _IS_NOW = re.compile(
     r"\b(?:is (?:currently |now )?pregnant|pregnant (?:patient|woman|female|with)|(?:first|second|third) trimester|(?:intrauterine|term|twin) (?:pregnancy|gestation)|in pregnancy|prenatal visit)\b"
@@ -52,7 +52,11 @@ def _is_infant(case: Case) -> bool:
 
 def _weeks(case: Case) -> tuple[int, Hit] | None:
     if _now(list(case.affirmed(_PREGNANT))) or any(f.standing == "diagnosis" for f in case.standing("O")):
-        options = [(int(hit.groups[0]), hit) for hit in _now(list(case.affirmed(_WEEKS)))]
+        options = [
+            (int(hit.groups[0]), hit)
+            for hit in _now(list(case.search(_WEEKS)))
+            if hit.token.context in ("affirmed", "denied")
+        ]
         diagnosed = [
             option
             for option in options
@@ -108,9 +112,19 @@ def pregnancy(case: Case) -> None:
     if "incidental" in case.text and (hit := next(case.affirmed(_INCIDENTAL), None)):
         case.add("Z33.1", "pregnancy", hit)
         return
-    if not weeks and not any(f.standing == "diagnosis" for f in obstetric) and not _now(list(case.affirmed(_IS_NOW))):
+    if (
+        not weeks
+        and not any(
+            f.standing == "diagnosis" and (f.code[:6] != "O34.21" or f.mention.is_quoted or "repeat" in f.keys)
+            for f in obstetric
+        )
+        and not _now(list(case.affirmed(_IS_NOW)))
+    ):
+        for finding in case.standing("O34.21"):
+            case.replace(finding, "Z98.891", "history")
         for finding in case.standing("O", "Z34", "Z33", "Z37", "Z3A") if case.practice != "findings" else []:
-            finding.standing == "diagnosis" or bar(finding, "pregnancy")
+            if finding.standing != "diagnosis":
+                bar(finding, "pregnancy")
         return
     births = (
         [hit for hit in _now(list(case.affirmed(_DELIVERED))) if hit.passage.sentence.section != "plan"]
@@ -125,7 +139,9 @@ def pregnancy(case: Case) -> None:
         stem = by_prefix(_OBSTETRIC, finding.code) if finding.rank <= 2 or case.practice == "findings" else ""
         if stem and not is_named:
             code = specify(stem.rstrip("+"), finding.keys | stage)
-            case.add(code, "pregnancy", finding) if stem[-1] == "+" else case.replace(finding, code, "pregnancy")
+            case.add(code, "pregnancy", finding)
+            if stem[-1] != "+":
+                bar(finding, "pregnancy", code)
     for finding in case.standing("O", "Z34"):
         if not finding.mention.is_quoted or (weeks and "trimester" not in finding.mention.name):
             code = _at_stage(without_seventh(finding.code), stage, finding.keys)
@@ -161,8 +177,10 @@ def _weeks_and_outcome(case: Case, weeks: tuple[int, Hit] | None, births: list[H
             bar(finding, "weeks")
         count = "01" if weeks[0] < 8 else "49" if weeks[0] > 42 else f"{weeks[0]:02}"
         case.add(f"Z3A.{count}", "weeks", weeks[1]).standing = "diagnosis"
-        if not complications and not births and not case.standing("Z34", "Z33"):
-            case.add(specify("Z34.9", keys_of(f"{_trimester(weeks[0])} trimester")), "pregnancy", weeks[1])
+        if not complications and not births and not case.standing("Z34", "Z33.2"):
+            case.add(
+                specify("Z34.9", keys_of(f"{_trimester(weeks[0])} trimester")), "pregnancy", weeks[1]
+            ).standing = "diagnosis"
     if births and not is_lost and not case.standing("Z37"):
         case.add("Z37.2" if "twin" in case.text else "Z37.0", "delivery", births[0]).standing = "diagnosis"
         if not complications and not case.standing("O80"):

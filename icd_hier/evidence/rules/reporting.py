@@ -186,6 +186,10 @@ def _is_past(case: Case, finding: Finding) -> bool:
         or finding.mention.is_quoted
     ):
         return False
+    if finding.code[0] in "ST" and re.search(r"\b(?:sequelae?|late effects?)\b", case.around(finding, 6, 6)):
+        return False
+    if finding.mention.keys & {"previous", "prior", "repeat", "resolved", "old", "2019"}:  # the name itself says so
+        return False
     if (is_past or finding.rank > 0) and _is_operated(finding) and finding.standing != "procedure":
         return True
     if finding.time == "over":

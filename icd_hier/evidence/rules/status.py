@@ -13,9 +13,7 @@ from ...core.scores import Code
 from .case import Case, bar
 
 # %% ../../../nbs/evidence/rules/60_status.ipynb #b1390ff8
-_BMI = re.compile(
-    r"\b(?:bmi|body mass index)(?: (?:of|is|was|today|now|at|about|approximately|bmi|[:=()]))* (\d\d(?:\.\d+)?)\b(?! ?(?:%|th|percent))"
-)
+_BMI = re.compile(r"\b(?:bmi|body mass index)(?: (?:[a-z]+|[:=()])){0,4}? (\d\d(?:\.\d+)?)\b(?! ?(?:%|th|percent))")
 
 
 _PERCENTILE = re.compile(r"\b(?:bmi|body mass index)\b[^\n]{0,30}?\b(\d\d?)(?:st|nd|rd|th)? (?:percentile|%)")
@@ -48,7 +46,7 @@ def body_mass(case: Case) -> None:
 # %% ../../../nbs/evidence/rules/60_status.ipynb #373660d9
 _QUIT = re.compile(
     r"\b(?:(?:former|ex|previous|past|reformed|remote) (?:\w+ )?(?:smoker|smoking|tobacco)|(?<!to )(?:quit|stopped|gave up|discontinued) (?:smoking|tobacco|cigarettes)(?! (?:was|is) )"
-    r"|(?:smok\w+|tobacco|cigarettes|pack)\b[^\n]{0,70}?\b(?<!to )(?<!not )(?:quit|in the past)\b|used to smoke|has not smoked (?:for|in|since))"
+    r"|(?:smok\w+|tobacco|cigarettes|pack)\b[^\n]{0,70}?\b(?<!to )(?<!not )(?:quit|gave it up|in the past)\b|used to smoke|has not smoked (?:for|in|since))"
 )
 _SMOKES = re.compile(
     r"\b(?:smokes|(?:continues to|does|still) smoke|(?:is|currently|still) smoking|current (?:every day |daily )?smoker)\b(?! (?:marijuana|cannabis|crack|pot|weed))"
@@ -100,7 +98,7 @@ def chronic_pain(case: Case) -> None:
             case.add("G89.29", "chronic pain", finding)
 
 # %% ../../../nbs/evidence/rules/60_status.ipynb #5c0c0aa0
-_VACCINE = r"(?:vaccin\w+|immuni[sz]ations?|vax|(?:flu|tetanus|pneumonia|shingles|covid) shots?|boosters?|tdap|dtap|mmr|shingrix|prevnar|pneumovax|gardasil)"
+_VACCINE = r"(?:vaccin\w+|immuni[sz]ations?|vax|(?:flu|influenza|tetanus|pneumonia|shingles|covid) shots?|boosters?|tdap|dtap|mmr|shingrix|prevnar|pneumovax|gardasil)"
 _VACCINATED = re.compile(
     rf"\b{_VACCINE}\b(?: \S+){{0,3}} (?:given|administered|today)\b|\b(?:gave|give|given|administer\w*|here for|encounter for|received today) (?:\S+ ){{0,4}}{_VACCINE}\b"
 )

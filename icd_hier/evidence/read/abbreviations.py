@@ -108,6 +108,7 @@ def _stands_out(text: str, sentence: Sentence, at: int) -> bool:
 def _choose(
     options: list[Sense], defined: str, place: set[str], expected: bool, stands_out: bool, spelt: Callable[[str], bool]
 ) -> Sense | None:
+    is_listed = expected and any(f"@{section}" in place for section in _DIAGNOSES)
     is_free = expected or stands_out or all(option.kind != "word" for option in options)
 
     def evidence(sense: Sense) -> tuple[int, ...]:
@@ -119,7 +120,7 @@ def _choose(
             phrase,
             is_free and sense.kind == "problem" and " " in sense.words and spelt(sense.words),
             sum("_" not in cue and "@" not in cue for cue in met),
-            sense.use == "alone" and (expected or stands_out),
+            (sense.use == "alone" and (expected or stands_out)) or (sense.use == "listed" and is_listed),
             len(met),
             sense.use == "usual",
         )
@@ -152,7 +153,7 @@ def _expand(
         )
         token.sense, token.is_ambiguous = (sense.words if sense and sense.words != short else ""), sense is None
 
-
+# %% ../../../nbs/evidence/read/50_abbreviations.ipynb #2c11d502
 def expand_abbreviations(document: Document, language: str) -> None:
     """Give each abbreviation its sense, or mark it as ambiguous. Only English is known."""
     if language != "en":

@@ -92,7 +92,7 @@ _FIRST_WORDS = frozenset(
     "acute chronic history status mild moderate severe probable possible due seen given follow".split()
 )
 
-
+# %% ../../../nbs/evidence/read/30_breaks.ipynb #7bb4f004
 def _opens_line(page: Page, token: Token) -> bool:
     last, word = page.words[-1], token.text
     if not page.has_case or last in JOINING or last in _MODIFIERS or not page.text[token.start : token.end].istitle():
@@ -112,6 +112,13 @@ def _opens_line(page: Page, token: Token) -> bool:
 _WORD = re.compile(r"\S{0,40}")
 
 
+def _leads_on(page: Page, needed: int) -> bool:
+    """Whether a "no" at the end of a line opens a phrase, and is not a form's answer."""
+    before = page.words[-2] if len(page.words) > 1 else ""
+    is_verb = before in JOINING or before in ("found", "saw", "show", "reports") or before.endswith(("ated", "ates"))
+    return page.gaps[-1] == STOP or before in (",", "with") or (is_verb and needed >= _NARROWEST)
+
+# %% ../../../nbs/evidence/read/30_breaks.ipynb #d697cff6
 def _line_gap(page: Page, token: Token, width: int, full: int) -> int:
     """Whether the line break before a token is a true one."""
     text, last = page.text, page.tokens[-1]
@@ -119,9 +126,9 @@ def _line_gap(page: Page, token: Token, width: int, full: int) -> int:
     length = len(" ".join((line + _WORD.findall(text, last.end, token.start)[0]).split()))
     following = _WORD.findall(text, token.start, token.start + 40)[0]
     needed, is_lower = length + 1 + len(following), following[0].islower()
-    if last.text in JOINING or (
-        last.text == "no" and (page.gaps[-1] == STOP or page.words[-2:-1] in ([","], ["with"]))
-    ):
+    if last.text in ("denies", "denied") and page.words[-2:-1] in (["-"], [":"]) and not is_lower:
+        return LINE  # a form's answer
+    if last.text in JOINING or (last.text == "no" and _leads_on(page, needed)):
         return WEAK if is_lower or needed >= _NARROWEST or last.text in ("of", "and", "or", "with", ",") else LINE
     if not width:
         return WEAK if is_lower and needed > 40 and not line.islower() and last.text != ":" else LINE
@@ -137,14 +144,15 @@ def _line_gap(page: Page, token: Token, width: int, full: int) -> int:
 # %% ../../../nbs/evidence/read/30_breaks.ipynb #fc7dc8f3
 _NUMBERED = _LETTERED | JOINING | frozenset("x day number level gravida para age score bmi - : < > = +".split())
 _BEFORE_LISTS = frozenset("assessment plan impression diagnosis diagnoses history medications".split())
+_LEAD_TO_LISTS = frozenset("denies denied for includes include including".split())
 _AFTER_NUMBER = re.compile(r"[.)](?:\s|[^\W\d]|\*|_)|\s?[-:]\s(?=\D)")
 
-
+# %% ../../../nbs/evidence/read/30_breaks.ipynb #4bad8343
 def _is_number(page: Page, token: Token, gap: int, previous: int) -> bool:
     after = _AFTER_NUMBER.match(page.text, token.end)
     if not after or (after[0][0] not in ".)" and gap < LINE):
         return False
-    if gap >= STOP:
+    if gap >= STOP or (gap == WEAK and token.text == "1" and page.words[-1] in _LEAD_TO_LISTS):
         return True
     last, number = page.words[-1], int(token.text)
     if last == ":":
@@ -169,7 +177,7 @@ def _is_dash_bullet(page: Page, token: Token, gap: int, in_dashed_item: bool) ->
     if page.words[-1] == ":":
         return (page.is_flat and page.text[token.end : token.end + 1] == " ") or gap == WEAK
     if gap == WEAK and not page.is_flat:
-        return in_dashed_item or following.isupper()
+        return in_dashed_item or following.isupper() or "\n- " in page.text[token.end : token.end + _NARROWEST]
     is_like_last = in_dashed_item and (following.isupper() or page.written(page.opener).islower())
     return page.is_flat and (gap == WEAK or is_like_last)
 
@@ -201,7 +209,7 @@ def _gap(page: Page, between: str, token: Token, wrap: tuple[int, int], counts_s
         return STOP
     if "\t" not in between and not (counts_spaces and "  " in between):
         return NONE
-    is_new = page.is_flat and page.has_case and page.text[token.start].isupper()
+    is_new = page.is_flat and page.has_case and page.text[token.start].isupper() and page.words[-1] not in "☐☒"
     return LINE if is_new and page.words[-1] not in JOINING and page.words[-1] not in _MODIFIERS else WEAK
 
 # %% ../../../nbs/evidence/read/30_breaks.ipynb #3eb61386

@@ -66,7 +66,7 @@ class _Clauses:
             self._or_ahead.reverse()
         return self._or_ahead[index]
 
-
+# %% ../../../nbs/evidence/read/46_context.ipynb #ea28d7b7
 def _stops(cue: Cue | None, kind: str) -> bool:
     return cue is not None and any(
         effect.kind == "stop" and kind.replace(" ", "_") in effect.scope for effect in cue.effects
@@ -89,7 +89,7 @@ def _opens_statement(clauses: _Clauses, start: int) -> bool:
     )
     return has_verb or item[0] in cues.words("@new") or item[0].isdigit() or not cues.words("@goes_on").isdisjoint(item)
 
-
+# %% ../../../nbs/evidence/read/46_context.ipynb #2a9b4be9
 def _ends_at_joint(clauses: _Clauses, index: int, effect: Effect, is_closed: bool) -> bool:
     """Whether a scope ends at a comma, an "and" or a "with"."""
     word, (kind, scope) = clauses.words[index], effect
@@ -123,83 +123,77 @@ def _ends_at(clauses: _Clauses, start: int, index: int, effect: Effect, is_close
     return (index == start and scope != "list") or _ends_at_joint(clauses, index, effect, is_closed)
 
 # %% ../../../nbs/evidence/read/46_context.ipynb #4661bd47
-def _forward(clauses: _Clauses, start: int, effect: Effect) -> bool:
-    """Give a kind to the words from `start` on, and say whether its scope reached the sentence's end."""
-    words, tokens, cues, (kind, scope) = clauses.words, clauses.sentence.tokens, clauses.cues, effect
-    joints, ors = cues.words("@joint"), cues.words("@or")
-    governed, depth, is_paused, is_closed, is_open = [], 0, False, False, False
-    first = start + (words[start : start + 1] == ["that"])  # the subject of "denies that he has" stops nothing
-    verbs = (
-        cues.words("@verb") if words[start - 1 : first] in (["no"], ["without"]) else frozenset()
-    )  # these govern a noun
-    for index in range(start, len(words)):
-        word = words[index]
-        if word in verbs:
-            break
-        if cue := clauses.starts.get(index):
-            if (
-                (index > first or word in ("because", "but", "so"))
-                and _stops(cue, kind)
-                and (scope != "rest" or kind != "hypothetical")
-            ):
-                break
-            # A cue of the same kind takes over, which keeps the work linear.
-            if any(other.kind == kind for other in cue.effects) and (
-                index - start > _FURTHEST or (effect in cue.effects and not depth)
-            ):
-                break
-            is_paused |= (
-                cue.effects[0].kind == "pause"
-                and index > first
-                and kind in ("denied", "hypothetical")
-                and scope != "rest"
-            )
-        depth += (word in "([") - (word in ")]")
-        if depth < 0 or (
-            word in joints and scope != "rest" and not depth and _ends_at(clauses, start, index, effect, is_closed)
-        ):
-            break
-        if index - start > _FURTHEST and (depth or scope not in ("list", "rest")):
-            break
-        if word == "," or word in ors:
-            is_closed, is_paused = is_closed or word != ",", False
-        if not is_paused:
-            governed.append(tokens[index])
-    else:
-        is_open = True
-    _give(governed, kind)
-    return is_open
+def _yields_to(cue: Cue, effect: Effect, distance: int, may_stop: bool, depth: int) -> bool:
+    """Whether a scope ends at a cue, so many tokens on and within so many brackets."""
+    if may_stop and _stops(cue, effect.kind) and effect != ("hypothetical", "rest"):
+        return True
+    is_alike = any(other.kind == effect.kind for other in cue.effects)
+    return is_alike and (distance > _FURTHEST or (effect in cue.effects and not depth))
 
 # %% ../../../nbs/evidence/read/46_context.ipynb #b5cb82fb
+def _forward_end(clauses: _Clauses, start: int, first: int, effect: Effect) -> int:
+    words, cues, scope = clauses.words, clauses.cues, effect.scope
+    joints, ors, depth, is_closed = cues.words("@joint"), cues.words("@or"), 0, False
+    verbs = cues.words("@verb" if words[start - 1 : first] in (["no"], ["without"]) else "")
+    for index in range(start, len(words)):
+        word, cue = words[index], clauses.starts.get(index)
+        may_stop = index > first or word in ("because", "but", "so")
+        if word in verbs or (cue and _yields_to(cue, effect, index - start, may_stop, depth)):
+            return index
+        depth += (word in "([") - (word in ")]")
+        if depth < 0 or (index - start > _FURTHEST and (depth or scope not in ("list", "rest"))):
+            return index
+        if word in joints and scope != "rest" and not depth and _ends_at(clauses, start, index, effect, is_closed):
+            return index
+        is_closed |= word in ors
+    return len(words)
+
+# %% ../../../nbs/evidence/read/46_context.ipynb #6fed25c2
+def _forward(clauses: _Clauses, start: int, effect: Effect) -> bool:
+    """Give a kind to the words from `start` on, and say whether its scope reached the sentence's end."""
+    words, ors = clauses.words, clauses.cues.words("@or")
+    first = start + (words[start : start + 1] == ["that"])  # the subject of "denies that he has" stops nothing
+    end, governed, is_paused = _forward_end(clauses, start, first, effect), [], False
+    may_pause = effect.kind in ("denied", "hypothetical") and effect.scope != "rest"
+    for index in range(start, end):
+        if may_pause and index > first and (cue := clauses.starts.get(index)):
+            is_paused |= cue.effects[0].kind == "pause"
+        is_paused &= words[index] != "," and words[index] not in ors
+        if not is_paused:
+            governed.append(clauses.sentence.tokens[index])
+    _give(governed, effect.kind)
+    return end == len(words)
+
+# %% ../../../nbs/evidence/read/46_context.ipynb #1a9b0165
 _MARKS = frozenset(",:-()[]|=")
 
 
+def _edges(cues: Cues, effect: Effect) -> frozenset[str]:
+    if effect.scope == "back near":
+        return cues.words("@link") | _MARKS
+    if effect.scope == "back list":
+        return cues.words("@verb" if effect.kind != "family" else "") | {":", "(", ")", "that"}
+    if effect.scope == "back phrase":
+        return _MARKS
+    return _MARKS | cues.words("@and") | cues.words("@with" if effect.kind in ("denied", "uncertain") else "")
+
+
+def _last_condition(words: list[str], end: int) -> int:
+    """Where the last condition starts, passing over such words as "s/p mastectomy, treated in 2012"."""
+    furthest = max(end - 40, 0)
+    named = next((index for index in range(end - 1, furthest, -1) if is_condition(words[index])), furthest)
+    return next((index + 1 for index in range(named - 1, furthest - 1, -1) if words[index] in (",", "and")), furthest)
+
+# %% ../../../nbs/evidence/read/46_context.ipynb #5fbda70f
 def _backward(clauses: _Clauses, end: int, effect: Effect) -> int:
     """The first word of a scope that looks back from `end`."""
-    words, cues, (kind, scope) = clauses.words, clauses.cues, effect
-    if scope == "back all":  # over "s/p mastectomy, treated in 2012," to the condition itself
-        furthest = max(end - 40, 0)
-        named = next((index for index in range(end - 1, furthest, -1) if is_condition(words[index])), furthest)
-        return next(
-            (index + 1 for index in range(named - 1, furthest - 1, -1) if words[index] in (",", "and")), furthest
-        )
-    start = end
-    while (
-        scope != "back near"
-        and start
-        and end - start < 3
-        and (words[start - 1] in _MARKS or words[start - 1] in cues.words("@filler"))
-    ):
+    words, cues, (kind, scope), start = clauses.words, clauses.cues, effect, end
+    if scope == "back all":
+        return _last_condition(words, end)
+    passed = frozenset() if scope == "back near" else _MARKS | cues.words("@filler")
+    while start and end - start < 3 and words[start - 1] in passed:
         start -= 1
-    edges = {
-        "back near": cues.words("@link") | _MARKS,
-        "back list": cues.words("@verb" if kind != "family" else "") | {":", "(", ")", "that"},
-        "back phrase": _MARKS,
-    }.get(scope)
-    edges = edges or _MARKS | cues.words("@and") | (
-        cues.words("@with") if kind in ("denied", "uncertain") else frozenset()
-    )
-    furthest = max(start - (3 if scope == "back near" else 40 if scope == "back list" else 12), 0)
+    edges, furthest = _edges(cues, effect), max(start - {"back near": 3, "back list": 40}.get(scope, 12), 0)
     while start > furthest and (words[start - 1] not in edges or words[start - 2 : start] == ["hepatitis", "a"]):
         cue = clauses.ends.get(start)
         if cue and (_stops(cue, kind) or _stops(cue, "denied") or cue.effects[0].kind in ("pause", kind)):
@@ -233,31 +227,48 @@ def _vaccines(clauses: _Clauses, cue: Cue) -> list[Token]:
     return clauses.sentence.tokens[start:end] if is_vaccine else []
 
 # %% ../../../nbs/evidence/read/46_context.ipynb #f9afd6ea
-def _chosen_scope(clauses: _Clauses, cue: Cue, scope: str) -> str:
+def _tests(clauses: _Clauses, cue: Cue, looks_on: bool) -> list[Token]:
+    """The tests that are listed before a cue, or after it, if any is named after a disease."""
+    words, diseases = clauses.words, clauses.cues.words("@tested")
+    allowed = diseases | clauses.cues.words("@test") | clauses.cues.words("@among_tests")
+    places = range(cue.end, min(cue.end + 30, len(words))) if looks_on else range(cue.start - 1, -1, -1)[:30]
+    run = list(takewhile(lambda index: words[index] in allowed, places))
+    if run and not looks_on:
+        is_list = words[run[0]] != "," and any(words[index] in ("and", "/", "&", "or") for index in run)
+        is_had = run[-1] > 0 and words[run[-1] - 1] in ("of", "has", "with", "known", "chronic", "h/o")
+        run = run if is_list and not is_had else list(takewhile(lambda index: words[index] not in (",", "and"), run))
+    return [clauses.sentence.tokens[index] for index in run] if any(words[at] in diseases for at in run) else []
+
+# %% ../../../nbs/evidence/read/46_context.ipynb #540f4100
+def _holds(clauses: _Clauses, cue: Cue, condition: str) -> bool:
+    """Whether a condition such as "if @kin" is met."""
+    test, name = condition.split()
+    before, after = clauses.words[max(cue.start - 12, 0) : cue.start], clauses.words[cue.end : cue.end + 12]
+    words = clauses.cues.words(name)
+    if test == "subject":  # it opens the sentence, and the patient is not mentioned after it
+        return cue.start < 4 and clauses.cues.words("@article").issuperset(before) and words.isdisjoint(after)
+    near = {"if": before, "before": after[:4], "unless": before + after}[test]
+    return words.isdisjoint(near) == (test == "unless")
+
+# %% ../../../nbs/evidence/read/46_context.ipynb #dbc088c7
+def _opens_denial(clauses: _Clauses, start: int) -> bool:
+    words = clauses.words
+    if words[0] in ("while", "although", "though", "despite", "since", "because", "given"):
+        return False
+    before, earlier = words[start - 1] if start else "", words[max(start - 5, 0) : start]
+    if (
+        before in ("", ":")
+        or before in clauses.cues.words("@be")
+        or before.endswith(("ed", "als", "ows", "rts", "tes"))
+    ):
+        return True
+    is_aside = any(map(is_condition, earlier)) and "no" not in earlier
+    return before in (",", "and") and not is_aside and clauses.sentence.section not in _LISTS_OF_DIAGNOSES
+
+# %% ../../../nbs/evidence/read/46_context.ipynb #980b14fe
+def _facing(clauses: _Clauses, cue: Cue, first: str, second: str) -> str:
     words, cues = clauses.words, clauses.cues
-    before = words[cue.start - 1] if cue.start else ""
-    scope, _, needed = scope.partition(" if ")
-    if needed and cues.words(needed).isdisjoint(words[max(cue.start - 12, 0) : cue.start]):
-        return "nothing"
-    if scope.startswith("back") and not before and words[cue.end : cue.end + 1] == [":"]:
-        return "list"
-    if scope == "short list" and words[cue.start] == "no":
-        is_first = (
-            before in ("", ":") or before in cues.words("@be") or before.endswith(("ed", "als", "ows", "rts", "tes"))
-        )
-        earlier = words[max(cue.start - 5, 0) : cue.start]
-        is_aside = clauses.sentence.section in _LISTS_OF_DIAGNOSES or (
-            any(map(is_condition, earlier)) and "no" not in earlier
-        )
-        if words[0] in ("while", "although", "though", "despite", "since", "because", "given"):
-            return scope
-        return "list" if is_first or (before in (",", "and") and not is_aside) else scope
-    if scope == "rest" and before == "," and words[cue.start] in ("family", "fh", "fhx"):
-        return "phrase"  # one item of the patient's own list
-    first, _, second = scope.partition(" else ")
-    if not second:
-        return scope
-    after = words[cue.end] if cue.end < len(words) else ","
+    before, after = words[cue.start - 1] if cue.start else "", words[cue.end] if cue.end < len(words) else ","
     is_last = after in _MARKS and (after != ":" or cue.start > 0)
     if not first.startswith("back"):
         return second if is_last or after in cues.words("@grounds") else first
@@ -266,43 +277,57 @@ def _chosen_scope(clauses: _Clauses, cue: Cue, scope: str) -> str:
         return first if before else "self" if not is_last else second
     return first if has_subject and (second != "nothing" or words[cue.start].isdigit()) else second
 
-# %% ../../../nbs/evidence/read/46_context.ipynb #540f4100
-def _apply(clauses: _Clauses, cue: Cue, effect: Effect) -> Effect | None:
-    """Give a cue's kind to its scope. Returns the effect, if it may go on into a list below."""
-    tokens, words, kind, scope = (
-        clauses.sentence.tokens,
-        clauses.words,
-        effect.kind,
-        _chosen_scope(clauses, cue, effect.scope),
+# %% ../../../nbs/evidence/read/46_context.ipynb #0c8d6065
+def _chosen_scope(clauses: _Clauses, cue: Cue, written: str) -> str:
+    words, (scope, _, condition) = clauses.words, written.partition(", ")
+    before = words[cue.start - 1] if cue.start else ""
+    if condition and not _holds(clauses, cue, condition):
+        return "nothing"
+    is_bare = cue.end == len(words) and scope.startswith("list") and 0 < cue.start < 3 and ":" not in words
+    leads = (not before or before in clauses.cues.words("@general")) and (
+        is_bare or words[cue.end : cue.end + 1] == [":"]
     )
-    own, is_open = tokens[cue.start : cue.end], False
-    if scope == "nothing":
-        return None
-    if scope == "vaccines":
-        if not (governed := _vaccines(clauses, cue)):
-            return None
-        _give(governed, kind)
-        is_open = governed[-1] is tokens[-1]
-    elif scope == "word":
+    if leads and "back" in scope and scope != "back tests":
+        return "list"  # "Symptoms denied:"
+    if scope == "short list" and words[cue.start] == "no" and _opens_denial(clauses, cue.start):
+        return "list"
+    if scope == "rest" and before == "," and words[cue.start] in ("family", "fh", "fhx"):
+        return "phrase"  # one item of the patient's own list
+    first, _, second = scope.partition(" else ")
+    return _facing(clauses, cue, first, second) if second else scope
+
+# %% ../../../nbs/evidence/read/46_context.ipynb #484a92e2
+def _govern(clauses: _Clauses, cue: Cue, effect: Effect) -> bool | None:
+    """Give a kind to a scope, and say whether it reached the sentence's end; or None, if this is no cue after all."""
+    tokens, words, (kind, scope) = clauses.sentence.tokens, clauses.words, effect
+    if scope in ("vaccines", "tests", "back tests"):
+        named = _vaccines(clauses, cue) if scope == "vaccines" else _tests(clauses, cue, scope == "tests")
+        _give([token for token in named if token.context != "screening" or scope == "vaccines"], kind)
+        return named[-1] is tokens[-1] if named else None
+    if scope == "word":
         _give(tokens[cue.end : cue.end + (3 if words[cue.end + 1 : cue.end + 2] == ["or"] else 1)], kind)
-    elif scope.startswith("back"):
-        governed = tokens[_backward(clauses, cue.start, Effect(kind, scope)) : cue.start]
-        _give(
-            [token for token in governed if token.context != "screening"], kind
-        )  # a negative screening still took place
+    elif scope.startswith("back"):  # a negative screening still took place
+        governed = tokens[_backward(clauses, cue.start, effect) : cue.start]
+        _give([token for token in governed if token.context != "screening"], kind)
     elif scope != "self":
-        if words[cue.end : cue.end + 1] == [":"] and scope != "rest":
-            scope = "list"
-        is_open = _forward(clauses, cue.end, Effect(kind, scope))
+        has_colon = words[cue.end : cue.end + 1] == [":"] and scope != "rest"
+        return _forward(clauses, cue.end, Effect(kind, "list" if has_colon else scope))
+    return False
+
+# %% ../../../nbs/evidence/read/46_context.ipynb #2e3940eb
+def _apply(clauses: _Clauses, cue: Cue, effect: Effect) -> Effect | None:
+    """Apply one effect of a cue. Returns the effect, if it may go on into a list below."""
+    words, kind, scope = clauses.words, effect.kind, _chosen_scope(clauses, cue, effect.scope)
+    if scope == "nothing" or (is_open := _govern(clauses, cue, Effect(kind, scope))) is None:
+        return None
+    own = clauses.sentence.tokens[cue.start : cue.end]
     if kind != "allergy" or words[cue.start] == "allergic":  # in "penicillin allergy (hives)", the allergy is real
         _give(own, kind)
     for token in own if scope != "self" else ():
-        token.is_cue = token.text not in _MARKS and not is_condition(token.text)
-    heads_list = (
-        words[-1] == ":"
-        or ":" in words[cue.end - 1 : cue.end + 4]
-        or (cue.end == len(words) and not clauses.sentence.ending.strip())
-    )
+        is_name = is_condition(token.text) or token.text in clauses.cues.words("@operation")
+        token.is_cue = token.text not in _MARKS and not is_name
+    is_last = cue.end == len(words) and not clauses.sentence.ending.strip()
+    heads_list = words[-1] == ":" or ":" in words[cue.end - 1 : cue.end + 4] or is_last
     return effect if is_open and heads_list else None
 
 # %% ../../../nbs/evidence/read/46_context.ipynb #64ec8513
@@ -310,7 +335,7 @@ def _read_signs(clauses: _Clauses) -> None:
     words, tokens = clauses.words, clauses.sentence.tokens
     has_plus = "+" in words or clauses.sentence.section == "review of systems"
     for index, word in enumerate(words):
-        if word == "?" and not any(token.is_cue for token in tokens[index + 1 : index + 2]):
+        if word == "?" and not any(token.is_cue for token in tokens[index : index + 2]):
             is_attached = index > 0 and tokens[index - 1].end == tokens[index].start and words[index - 1] not in _MARKS
             if is_attached or index + 1 == len(words):
                 _give(tokens[_backward(clauses, index, Effect("uncertain", "back alone")) : index + 1], "uncertain")

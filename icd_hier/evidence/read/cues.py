@@ -22,7 +22,7 @@ class Effect(NamedTuple):
 
 _Rest = tuple[list[str], list[list[str]], Effect]  # of a phrase: its next words, and the slots after them
 
-
+# %% ../../../nbs/evidence/read/44_cues.ipynb #a102a4d9
 @dataclass(slots=True)
 class _Node:
     waiting: list[_Rest] = field(default_factory=list)
@@ -58,7 +58,7 @@ class Cues(NamedTuple):
         """The words of a class."""
         return self.classes.get(name, frozenset())
 
-
+# %% ../../../nbs/evidence/read/44_cues.ipynb #1fd86b8a
 @cache
 def load_cues(language: str) -> Cues:
     """The cues of a language; there are none for one that the table lacks."""
@@ -89,7 +89,7 @@ def _keys(word: str, language: str) -> tuple[str, ...]:
     keys = load_cues(language).keys.get(word, (word,))
     return (*keys, "@condition") if is_condition(word) else keys
 
-
+# %% ../../../nbs/evidence/read/44_cues.ipynb #340a97ea
 def _longest(words: list[str], start: int, cues: Cues) -> Cue | None:
     nodes, found = [cues.root], None
     for end, word in enumerate(words[start : start + 12], start + 1):

@@ -13,7 +13,9 @@ from .document import Sentence, Token
 from .phrases import is_condition
 
 # %% ../../../nbs/evidence/read/42_forms.ipynb #ddcbcd81
-_NO = frozenset("no n none neg negative denies denied absent never false nil nope n/a 0 - niega negativo".split())
+_NO = frozenset(
+    "unchecked unticked no n none neg negative denies denied absent never false nil nope n/a 0 - niega negativo".split()
+)
 _YES = frozenset("yes y pos positive present true + si".split())
 _ANSWERS = _NO | _YES
 _PARTING = frozenset(":-=?|([")
@@ -24,7 +26,7 @@ Field = tuple[list[Token], bool]  # its tokens, and whether it is denied
 def _answer_ends(words: list[str], index: int) -> bool:
     """Whether a yes or no stands alone, and does not open a phrase such as "no wheeze"."""
     following = words[index + 1 : index + 8]
-    if not following or following[0] in (",", "|", ")", "]"):
+    if not following or following[0] in (",", "|", ")", "]", "(") or following == ["any"]:
         return True
     if following[0] in ("reported", "noted", "known", "seen", "today", "currently", "now") and words[index] != "no":
         return True
@@ -37,9 +39,11 @@ def _answer_ends(words: list[str], index: int) -> bool:
         and "," not in following[:3]
     )
 
-
+# %% ../../../nbs/evidence/read/42_forms.ipynb #a32c2249
 def _is_bare_answer(words: list[str], start: int, index: int) -> bool:
     """Whether a yes or no answers the words before it with no mark between, as in "Asthma No Gout Yes"."""
+    if words[index - 1 :] in ([",", "yes"], [",", "no"]) and index < 5:  # a row of a CSV file
+        return True
     if words[index] not in ("yes", "no") or words[index - 1] in ("said", "says", ",", "but", "and", "with"):
         return False
     is_in_row = words[index + 1 : index + 2] == [","] or "yes" in words[max(index - 5, 0) : index + 6]
@@ -60,7 +64,8 @@ def _answered(tokens: list[Token], words: list[str]) -> Iterator[Field]:
         is_parted = words[index - 1] in (":" if word == "0" else _PARTING) and index - 1 > start
         if (is_parted and _answer_ends(words, index)) or (not is_parted and _is_bare_answer(words, start, index)):
             end = index + 1 + (words[index + 1 : index + 2] in ([")"], ["]"]))
-            tokens[index].is_cue = True
+            for token in tokens[max(index - 3, start) : index + 1]:  # an answered question is in no doubt
+                token.is_cue |= token is tokens[index] or token.text == "?"
             first = start
             if words[index - 1] in "([":  # "cough, fever (-)" denies the last alone
                 first = next((at + 1 for at in range(index - 1, start, -1) if words[at] == ","), start)
@@ -137,6 +142,8 @@ def read_forms(sentences: list[Sentence]) -> list[Sentence]:
         if result and _answers_last(words, sentence, result[-1]):
             _deny([*result[-1].tokens, *sentence.tokens])
             sentence.tokens[0].is_cue = True
+        if result and "yes" in words[:3:2] and result[-1].tokens[-1].text == "?":
+            result[-1].tokens[-1].is_cue = True
         if words[-3:] in (["yes", "|", "no"], ["no", "|", "yes"]):
             no_column = _cell(words, frozenset(["no"]))
         for tokens, is_denied in _fields(sentence.tokens, words, no_column):

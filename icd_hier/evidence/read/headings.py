@@ -73,7 +73,7 @@ _NOT_IN_HEADINGS = _HEDGES | frozenset(
     "no not denies negative ruled immunizations vaccines effects he she we i is was are were has had include includes".split()
 )
 
-
+# %% ../../../nbs/evidence/read/35_headings.ipynb #2ded5040
 def _guessed_kind(words: list[str]) -> str:
     if not _NOT_IN_HEADINGS.isdisjoint(words) or words[:2] in (["history", "of"], ["hx", "of"]):
         return ""
@@ -109,7 +109,7 @@ _CARRY_ON = JOINING - {
 _BARE_ASSESSMENT = re.compile(r"(?:assessment|impression)(?: and plan)? +\w(?!nd plan)", re.IGNORECASE)
 _BODY_SYSTEMS = ("exam", "exam?", "review of systems")
 
-
+# %% ../../../nbs/evidence/read/35_headings.ipynb #e0aa9acb
 def _is_capitalized(page: Page, start: int, end: int) -> bool:
     return all(page.written(index)[0].isupper() or page.words[index] in _names().fillers for index in range(start, end))
 
@@ -120,6 +120,14 @@ def _is_shouted(page: Page, start: int, end: int) -> bool:
 
 def _is_major(kind: str) -> bool:
     return kind not in ("minor", "kept") and kind[-1] != "?"
+
+# %% ../../../nbs/evidence/read/35_headings.ipynb #19a621d9
+def _is_caseless_heading(page: Page, start: int, end: int, kind: str) -> bool:
+    following, opens = page.words[end], page.gaps[start] >= STOP
+    is_likely = _is_major(kind) or following in ("the", "examination", "patient")
+    is_run_together = page.is_flat and (len(page.text) > 400 or _BARE_ASSESSMENT.search(page.text) is not None)
+    is_placed = opens or (end - start > 1 and kind != "medications") or page.words[start] == "plan"
+    return is_run_together and is_likely and is_placed and (following not in _CARRY_ON or kind == "review of systems")
 
 # %% ../../../nbs/evidence/read/35_headings.ipynb #2f5a719a
 def _runs_into_text(page: Page, start: int, end: int, kind: str, section: str) -> bool:
@@ -135,12 +143,7 @@ def _runs_into_text(page: Page, start: int, end: int, kind: str, section: str) -
     if not opens and (page.words[start - 1] in _QUALIFIERS or not page.is_flat or not (_is_major(kind) or stands_out)):
         return False
     if not page.has_case:
-        is_likely = _is_major(kind) or following in ("the", "examination", "patient")
-        is_run_together = page.is_flat and (len(page.text) > 400 or _BARE_ASSESSMENT.search(page.text) is not None)
-        is_placed = opens or (end - start > 1 and kind != "medications") or page.words[start] == "plan"
-        return (
-            is_run_together and is_likely and is_placed and (following not in _CARRY_ON or kind == "review of systems")
-        )
+        return _is_caseless_heading(page, start, end, kind)
     if following == "-":
         return page.written(start)[0].isupper() and kind in ("assessment", "plan")
     if page.written(end)[0].islower() or following in ",/()&":
@@ -149,6 +152,18 @@ def _runs_into_text(page: Page, start: int, end: int, kind: str, section: str) -
         return following not in _CARRY_ON or (opens and page.written(end).istitle())
     is_capital = page.written(start)[0].isupper() and (page.written(end).istitle() or _is_major(kind))
     return page.is_flat and is_capital and following not in _CARRY_ON and (opens or page.gaps[start] == WEAK)
+
+# %% ../../../nbs/evidence/read/35_headings.ipynb #457c91d4
+def _ends_line(page: Page, start: int, end: int, kind: str) -> bool:
+    opens, is_major = page.gaps[start] >= STOP, _is_major(kind)
+    if page.words[start:end] in (["all"], ["pe"], ["ap"], ["vs"], ["fh"]):
+        return False
+    if opens or not page.written(start)[0].isupper():
+        return opens
+    if page.gaps[start] == WEAK:
+        return is_major or (page.is_flat and kind != "minor")
+    is_apart = _is_shouted(page, start, end) or end - start > 1 or not page.written(start - 1).istitle()
+    return is_major and page.is_flat and page.words[start - 1] not in _QUALIFIERS and is_apart
 
 # %% ../../../nbs/evidence/read/35_headings.ipynb #7884bff9
 def _is_set_off(page: Page, start: int, end: int, kind: str, section: str) -> bool:
@@ -160,14 +175,7 @@ def _is_set_off(page: Page, start: int, end: int, kind: str, section: str) -> bo
     if page.bullets.get(start) == "-":
         return False
     if page.gaps[end] >= LINE:
-        if page.words[start:end] in (["all"], ["pe"], ["ap"], ["vs"], ["fh"]):
-            return False
-        if opens or not page.written(start)[0].isupper():
-            return opens
-        if page.gaps[start] == WEAK:
-            return is_major or (page.is_flat and kind != "minor")
-        is_apart = _is_shouted(page, start, end) or end - start > 1 or not page.written(start - 1).istitle()
-        return is_major and page.is_flat and page.words[start - 1] not in _QUALIFIERS and is_apart
+        return _ends_line(page, start, end, kind)
     if (
         page.words[end] in ("-", "|", "=")
         and opens
@@ -200,7 +208,7 @@ def _may_start(page: Page, start: int, end: int, kind: str, section: str) -> boo
         return True
     return section in _BODY_SYSTEMS and last != "," if kind == "minor" else _is_major(kind) or page.is_flat
 
-
+# %% ../../../nbs/evidence/read/35_headings.ipynb #80d2bd02
 def _soap_letters(page: Page) -> set[int]:
     words = page.words
     found = {index for index, word in enumerate(words[:-1]) if word in _SOAP and words[index + 1] in (":", "-")}
@@ -257,6 +265,22 @@ def _unknown_line(page: Page, start: int) -> Heading | None:
     )
     return Heading(start, end, end, kind, is_shouted, is_listed=False) if is_heading else None
 
+# %% ../../../nbs/evidence/read/35_headings.ipynb #23f96422
+def _is_qualified(page: Page, start: int, kind: str) -> bool:
+    """Whether the word before a listed name is likely a part of it, as in "Cognitive Assessment"."""
+    return not _is_major(kind) or page.words[start - 1].endswith(("ive", "al", "ic", "y", "ion", "ed"))
+
+
+def _hides_heading(page: Page, start: int, colon: int, section: str, is_one_name: bool) -> bool:
+    """Whether the words before a colon end in a listed heading of their own."""
+    return any(
+        end == colon
+        and _may_start(page, inner, end, kind, section)
+        and not (is_one_name and _is_qualified(page, inner, kind))
+        for inner in range(start + 1, colon)
+        for end, kind in _known(page, inner)
+    )
+
 # %% ../../../nbs/evidence/read/35_headings.ipynb #0dcb9146
 def _heading_at(page: Page, start: int, known: list[tuple[int, str]], section: str) -> Heading | None:
     words, colon = page.words, _colon(page, start)
@@ -277,21 +301,9 @@ def _heading_at(page: Page, start: int, known: list[tuple[int, str]], section: s
             return Heading(start, end, end + has_mark, kind, _is_shouted(page, start, end))
     if not colon:
         return _unknown_line(page, start)
-    is_one_name = guess and _is_capitalized(page, start, colon)
-    for inner in range(start + 1, colon):  # in "Diabetes ASSESSMENT:", the heading comes later
-        for end, kind in _known(page, inner):
-            if (
-                end == colon
-                and _may_start(page, inner, end, kind, section)
-                and not (is_one_name and _is_qualified(page, inner, kind))
-            ):
-                return None
+    if _hides_heading(page, start, colon, section, bool(guess) and _is_capitalized(page, start, colon)):
+        return None
     return Heading(start, colon, colon + 1, guess, _is_shouted(page, start, colon), is_listed=False)
-
-
-def _is_qualified(page: Page, start: int, kind: str) -> bool:
-    """Whether the word before a listed name is likely a part of it, as in "Cognitive Assessment"."""
-    return not _is_major(kind) or page.words[start - 1].endswith(("ive", "al", "ic", "y", "ion", "ed"))
 
 # %% ../../../nbs/evidence/read/35_headings.ipynb #bde11c02
 def find_headings(page: Page) -> Iterator[Heading]:

@@ -80,7 +80,7 @@ def _facts(text: str) -> list[tuple[str, tuple[object, ...]]]:
         ]
     return facts
 
-
+# %% ../../../nbs/evidence/read/70_layouts.ipynb #2d350643
 def agreement(notes: Iterable[str], layout: Callable[[str], str]) -> dict[str, float]:
     """For each measure, the share of words that are read in a layout as they are in the plain note."""
     same, total = Counter[str](), 0

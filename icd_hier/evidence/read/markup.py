@@ -36,7 +36,7 @@ _MARKUP = re.compile(
     rf"|(?P<heading><h[1-6]{_ATTRIBUTES})|(?P<block>(?:</?(?:{_BLOCKS}){_ATTRIBUTES}\s*|</(?:li|h[1-6])>\s*){{1,9}})"
     rf"|(?P<line></?[bh]r{_ATTRIBUTES}(?:\r?\n)?|(?:_x000d_|\r)+(?:\n|_x000a_)?|_x000a_|(?:\\r)?\\n|\\r\b)"
     rf"|(?P<inline></?(?:{_INLINE}|t[dh]){_ATTRIBUTES})|(?P<entity>&(?:amp;)?#?\w{{2,8}};)|(?P<tab>\\t)"
-    r"|(?P<ticked>\[\s{0,2}[x✓✔]\s{0,2}\]|\(x\)|<input\b[^<>]{0,200}checked[^<>]{0,200}>)|(?P<unticked>\[[\s_]{0,2}\]|\(\s\s?\)|<input\b[^<>]{0,400}>))",
+    r"|(?P<ticked>\[\s{0,2}[x✓✔y+*]\s{0,2}\]|\(\s?x\s?\)|(?<!\w)_{1,4}x_{1,4}(?![^\W_])|<input\b[^<>]{0,200}checked[^<>]{0,200}>)|(?P<unticked>\[[\s_]{0,3}\]|\[\s?[n-]\s?\]|\(\s\s?\)|<input\b[^<>]{0,400}>))",
     re.IGNORECASE,
 )
 _REPLACEMENTS = {"hidden": " ", "item": "\n• ", "cell": " | ", "line": "\n", "inline": " ", "tab": "\t"}
@@ -54,7 +54,7 @@ _CHARACTERS = {
     "\n": "\v\f\x85\u2028\u2029",
     "•": "·●○◦▪■‣∙⁃►▸➢→\uf0b7\uf0a7",
     "☒": "☑✓✔✅",
-    "☐": "□❑◻⬜",
+    "☐": "□❑◻⬜✗✘❌",
     "'": "’ʼ",
     "-": "‐‑−",
 }
@@ -66,9 +66,10 @@ _BRACKETED = re.compile(r"^( {0,8})\[([A-Z][A-Za-z /&]{3,40})\](?!:)", re.MULTIL
 _IN_BRACKETS = re.compile(
     r"(?:^ {0,8}|(?<=[.:;] )(?=\())\(?([1-9a-h])\)(?= )", re.MULTILINE | re.IGNORECASE
 )  # "(1)", "b)"
+_BLANK = re.compile(r"(?<!\S)_{2,5}(?= ?[A-Za-z])")  # a box, where others are ticked
 _LEADER = re.compile(r"\.(?<!\.\.)\.{2,80}(?= {0,4}(?:yes|no|y|n)\b)", re.IGNORECASE)  # "Asthma ..... no"
 
-
+# %% ../../../nbs/evidence/read/20_markup.ipynb #1e84e80a
 def _as_bullet(found: re.Match[str]) -> str:
     return found[0].replace("(", " ") if found[1].isdigit() else "•".ljust(len(found[0]))
 
@@ -76,6 +77,7 @@ def _as_bullet(found: re.Match[str]) -> str:
 def _undecorated(text: str) -> str:
     text = _BRACKETED.sub(r"\1 \2:", text) if "[" in text else text
     text = _IN_BRACKETS.sub(_as_bullet, text) if ") " in text else text
+    text = _BLANK.sub(lambda found: "☐".ljust(len(found[0])), text) if "☒" in text else text
     text = _LEADER.sub(lambda found: ":".ljust(len(found[0]), "_"), text)
     return _DECORATION.sub(lambda found: _USUAL.get(found[0]) or "_" * len(found[0]), text)
 

@@ -6,6 +6,7 @@
 __all__ = ['cut_sentences']
 
 # %% ../../../nbs/evidence/read/40_sentences.ipynb #39382c86
+import re
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import cast
@@ -28,7 +29,13 @@ class _Place:
     number: int = 0  # of the last numbered item in this section
     problems: tuple[Section, str, str] | None = None  # the last list of problems: its section, heading and next bullet
 
+    diagnoses: Section = ""  # the section of a list of diagnoses that may yet go on
+
     def open(self, section: Section, heading: str, is_shouted: bool = False) -> None:
+        if section in ("assessment", "final diagnosis") and "diagnos" in heading:
+            self.diagnoses = "" if heading.startswith(("post", "pre")) else section
+        elif section not in ("procedure", self.diagnoses):
+            self.diagnoses = ""
         self.section, self.heading, self.is_shouted = section, heading, is_shouted
         self.label, self.first_label, self.number = "", "", 0
 
@@ -67,26 +74,23 @@ _LEADS_IN = frozenset(
     "for of to with following includes include follows negatives positives reaction reactions".split()
 )
 
+# %% ../../../nbs/evidence/read/40_sentences.ipynb #efa3cbc6
+def _is_content(page: Page, heading: Heading, section: Section) -> bool:
+    words, first = page.words[heading.start : heading.end], page.words[heading.body : heading.body + 1]
+    if any(map(is_condition, words)) or not _RELATIVES.isdisjoint(page.words[heading.start : heading.body + 4]):
+        return True
+    if first in (["yes"], ["no"]) and not heading.is_shouted:
+        return True
+    return section == "allergies" and heading.body > heading.end and first in (["hives"], ["rash"], ["anaphylaxis"])
 
+# %% ../../../nbs/evidence/read/40_sentences.ipynb #4fb78fec
 def _ends_section(page: Page, heading: Heading, place: _Place) -> bool:
     words, section, bullet = page.words[heading.start : heading.end], place.section, page.bullets.get(heading.start, "")
-    if (
-        section not in ("family history", "allergies", *_DIAGNOSES)
-        or bullet not in ("", "##")
-        or words[-1] in _LEADS_IN
-    ):
+    if section not in ("family history", "allergies", *_DIAGNOSES) or bullet not in ("", "##"):
         return False
-    if heading.kind == "kept":
-        return section not in _DIAGNOSES
-    if any(map(is_condition, words)) or not _RELATIVES.isdisjoint(page.words[heading.start : heading.body + 4]):
-        return False
-    if page.words[heading.body : heading.body + 1] in (["yes"], ["no"]) and not heading.is_shouted:
-        return False
-    if (
-        section == "allergies"
-        and heading.body > heading.end
-        and page.words[heading.body : heading.body + 1] in (["hives"], ["rash"], ["anaphylaxis"])
-    ):
+    if words[-1] in _LEADS_IN or heading.kind == "kept":
+        return words[-1] not in _LEADS_IN and section not in _DIAGNOSES
+    if _is_content(page, heading, section):
         return False
     if heading.is_shouted and place.is_shouted and (len("".join(words)) > 5 or heading.kind == "minor"):
         return section != "assessment" or heading.kind != "minor"
@@ -95,11 +99,8 @@ def _ends_section(page: Page, heading: Heading, place: _Place) -> bool:
         is_organ = heading.kind == "minor" and words[0] not in ("general", "gen", "heent", "constitutional")
         return is_apart or not (place.is_shouted or is_organ)
     if section == "allergies":
-        return (
-            bullet == "##"
-            or heading.kind == "minor"
-            or not _tells_reaction(page.words[heading.body : heading.body + 4])
-        )
+        is_reaction = _tells_reaction(page.words[heading.body : heading.body + 4])
+        return bullet == "##" or heading.kind == "minor" or not is_reaction
     return is_apart and section != "assessment" and not heading.kind and heading.is_shouted == place.is_shouted
 
 # %% ../../../nbs/evidence/read/40_sentences.ipynb #8c388680
@@ -114,7 +115,7 @@ _REACTIONS = frozenset(
 def _tells_reaction(words: list[str]) -> bool:
     return any(word in _REACTIONS or word.startswith("allerg") for word in words)
 
-
+# %% ../../../nbs/evidence/read/40_sentences.ipynb #e2395e4b
 def _returns_to_patient(page: Page, start: int, end: int, place: _Place) -> bool:
     words = page.words[start + (page.words[start] == "the") : end]
     if place.section == "allergies":
@@ -123,42 +124,61 @@ def _returns_to_patient(page: Page, start: int, end: int, place: _Place) -> bool
         )
         return words[:1] in (["he"], ["she"], ["patient"]) and (not is_reaction or "presents" in words)
     is_new = page.gaps[start] == BLANK or words[1:2] in (["presents"], ["comes"], ["complains"])
+    is_new |= (
+        words[1:2] in (["has"], ["is"])
+        and "they" not in words
+        and (_RELATIVES - {"family"}).isdisjoint(page.words[max(start - 40, 0) : start])
+    )
     is_patient = words[:1] == ["patient"] or (words[:1] in (["he"], ["she"]) and is_new)
     return is_patient and _RELATIVES.isdisjoint(words) and "history" not in words and "died" not in words
 
-# %% ../../../nbs/evidence/read/40_sentences.ipynb #2b71ef7f
-def _enter(page: Page, heading: Heading, place: _Place, document: Document) -> int:
-    """Move to a heading, and give the first token that is left to read."""
-    name = " ".join(page.text[page.tokens[heading.start].start : page.tokens[heading.end - 1].end].lower().split())
-    kind, bullet, is_read = heading.kind.rstrip("?"), page.bullets.get(heading.start, ""), heading.kind in ("", "kept")
-    is_item = bullet not in ("", "##") and heading.body > heading.end and page.gaps[heading.body] < LINE
-    if is_item and name in _MAY_BE_PROBLEMS and place.section in (*_PROBLEMS, "past history"):
-        return heading.start
-    if (
-        (is_read or kind == "minor")
-        and _ends_section(page, heading, place)
-        and (is_read or place.section not in _DIAGNOSES)
-    ):
-        document.headings.append(name)
-        place.open("", name, heading.is_shouted)
-    if is_read:
-        place.label = place.label if place.section in _PROBLEMS else ""
-        return heading.start
-    if _is_minor(page, heading, name, place):
-        _label(page, heading, name, place, document)
-        return heading.body
-    if kind == "title" and name in ("procedure note", "operative note") and place.heading:
-        kind = "technique"
-    if _is_major_break(heading.kind):
-        place.problems = None
-    document.headings.append(name)
-    place.open(cast(Section, "" if kind in ("other", "title") else kind), name, heading.is_shouted)
-    return heading.body
+# %% ../../../nbs/evidence/read/40_sentences.ipynb #183559a1
+_MORE_DIAGNOSES = re.compile(
+    r"(?:(?:other|additional|associated|secondary|contributing|co-?existing|co-?morbid|chronic) )+"
+    r"(?:medical )?(?:diagnos[ie]s|conditions?|problems|co-?morbidities|causes)|co-?morbid(?:ity|ities)?|complications?"
+    r"|contributing|other"
+)
+
+
+def _after_diagnoses(page: Page, heading: Heading, name: str, place: _Place) -> Section | None:
+    """The section that a heading opens because it follows a list of diagnoses, if any."""
+    if not place.diagnoses or page.bullets.get(heading.start, "##") != "##":
+        return None
+    if name in ("summary", "brief summary", "narrative", "narrative summary") and place.section in _DIAGNOSES:
+        return "hospital course" if place.section == "final diagnosis" or heading.is_shouted else None
+    is_empty = page.words[heading.body : heading.body + 1] in (["none"], ["no"], ["nil"])
+    is_label = name.startswith("secondary") and place.section in _DIAGNOSES
+    return place.diagnoses if _MORE_DIAGNOSES.fullmatch(name) and not (is_empty or is_label) else None
 
 
 def _is_major_break(kind: str) -> bool:
     """Whether a heading is too weighty to stand under one problem."""
     return kind not in ("plan", "results", "medications", "exam") and not kind.endswith("?")
+
+# %% ../../../nbs/evidence/read/40_sentences.ipynb #2b71ef7f
+def _enter(page: Page, heading: Heading, place: _Place, document: Document) -> int:
+    """Move to a heading, and give the first token that is left to read."""
+    name = " ".join(page.text[page.tokens[heading.start].start : page.tokens[heading.end - 1].end].lower().split())
+    if section := _after_diagnoses(page, heading, name, place):
+        heading = heading._replace(kind=section)
+    kind, bullet, is_read = heading.kind.rstrip("?"), page.bullets.get(heading.start, ""), heading.kind in ("", "kept")
+    is_item = bullet not in ("", "##") and heading.body > heading.end and page.gaps[heading.body] < LINE
+    if is_item and name in _MAY_BE_PROBLEMS and place.section in (*_PROBLEMS, "past history"):
+        return heading.start
+    if (is_read or (kind == "minor" and place.section not in _DIAGNOSES)) and _ends_section(page, heading, place):
+        document.headings.append(name)
+        place.open("", name, heading.is_shouted)
+    if is_read:
+        place.label = place.label if place.section in _PROBLEMS else ""
+    elif _is_minor(page, heading, name, place):
+        _label(page, heading, name, place, document)
+    else:
+        if kind == "title" and name in ("procedure note", "operative note") and place.heading:
+            kind = "technique"
+        place.problems = None if _is_major_break(heading.kind) else place.problems
+        document.headings.append(name)
+        place.open(cast(Section, "" if kind in ("other", "title") else kind), name, heading.is_shouted)
+    return heading.start if is_read else heading.body
 
 # %% ../../../nbs/evidence/read/40_sentences.ipynb #b096c671
 def _label(page: Page, heading: Heading, name: str, place: _Place, document: Document) -> None:

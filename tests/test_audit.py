@@ -98,7 +98,9 @@ def test_a_note_is_audited_against_the_codes_of_its_day(tmp_path):
 
 def test_the_practice_and_a_sites_terms_count_and_belong_to_the_audit(tmp_path):
     text = "Assessment: Probable pneumonia. Blue folder."
-    outcomes = [rows_of(tmp_path, text, "J18.9", practice=name)["J18.9"]["outcome"] for name in ["outpatient", "inpatient"]]
+    outcomes = [
+        rows_of(tmp_path, text, "J18.9", practice=name)["J18.9"]["outcome"] for name in ["outpatient", "inpatient"]
+    ]
     assert outcomes == ["invalid", "supported"]
     assert rows_of(tmp_path, text, "Z66", terms={"blue folder": "Z66"})["Z66"]["outcome"] == "supported"
     audit_corpus(corpus := ward(tmp_path, [text], "Z66"), tmp_path / "plain")

@@ -26,16 +26,25 @@ from ..core.progress import progress
 from ..core.scores import Code
 from ..data.corpus import Corpus
 from ..evidence.confidence import probability
+from ..evidence.pipeline import Coding
 from ..evidence.retrieve.lexicon import lexicon_key
 from ..evidence.retrieve.site import SiteTerms
 from ..evidence.rules.case import Practice
 from ..evidence.rules.conflicts import explains
 from ..icd.releases import release_on
 from ..icd.rules import conflict
+from ..models.evidence import EvidenceCoder
 from ..models.trained import TrainedCoder
 
 # %% ../../nbs/audit/76_evidence_judge.ipynb #7551353a
 WEIGHTS_FILE = "resources/judge.json"
+
+
+def _grounds(coder: EvidenceCoder, coding: Coding, threshold: float) -> Grounds:
+    if not coder.learned or coding.case.practice in coder.learned.left_to_default:
+        return Grounds(coding, threshold)
+    memory = coder.learned.memory
+    return Grounds(coding, threshold, {code: count / memory.notes for code, count in memory.counts.items()})
 
 
 def _fitted(coders: OutOfFold, corpus: Corpus) -> dict[str, float]:
@@ -46,7 +55,7 @@ def _fitted(coders: OutOfFold, corpus: Corpus) -> dict[str, float]:
     for note, codes in progress(key.groupby("note")["code"], "Weighing"):
         coder = coders(text := corpus.notes["text"].iloc[note])
         assert coder, "There are too few notes to fit a judge on."
-        grounds = Grounds(coder.coding(text))
+        grounds = _grounds(coder, coder.coding(text), coder.threshold)
         rows += [signs(grounds, code) for code in codes]
     fitted = LogisticRegression(C=3, max_iter=1000).fit([list(row.values()) for row in rows], key["kind"] == "true")
     weights = zip([*rows[0], "bias"], [*fitted.coef_[0], *fitted.intercept_], strict=True)
@@ -59,14 +68,20 @@ def fit_weights(model: TrainedCoder, corpus: Corpus) -> dict[str, dict[str, floa
     return {kind: _fitted(OutOfFold(model, corpus, kind == "trained"), corpus) for kind in ["default", "trained"]}
 
 # %% ../../nbs/audit/76_evidence_judge.ipynb #8bd032ba
+def _on_its_side(chance: float, verdict: Verdict) -> float:
+    squeezed = min(chance, 0.45) + 0.089 * max(chance - 0.45, 0)  # under one half, and in the same order
+    return round(max(chance, 0.5) if verdict.supported else squeezed, 4)
+
+
 def _verdict(grounds: Grounds, code: Code, chart: Sequence[Code], weights: Mapping[str, float]) -> Verdict:
     if not stem_of(code):
         return Verdict(code, None, None, "ICD-10-CM has no such category.", rule="release", stands=False)
     chance = probability(signs(grounds, code), weights)
     if verdict := examined(grounds, code, chart):
-        return replace(verdict, support=round(max(chance, 0.5) if verdict.supported else 0.499 * chance, 4))
+        return replace(verdict, support=_on_its_side(chance, verdict))
     if chance < 0.5:
-        return Verdict(code, False, round(chance, 4), "The note does not name it.")
+        verdict = Verdict(code, False, None, "The note does not name it.")
+        return replace(verdict, support=_on_its_side(chance, verdict))
     return Verdict(code, None, round(chance, 4), "The note is near the subject, and has no passage that names it.")
 
 # %% ../../nbs/audit/76_evidence_judge.ipynb #a53e71d4
@@ -117,7 +132,7 @@ class EvidenceJudge:
     @property
     def _options(self) -> dict[str, str | None]:
         terms = digest(dict(self.terms.codes)) if self.terms.codes else None
-        return {"practice": self.practice, "date": self.day and self.day.isoformat(), "terms": terms}
+        return {"practice": self.practice, "date": self.day.isoformat() if self.day else None, "terms": terms}
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -144,6 +159,5 @@ class EvidenceJudge:
             )
             return [in_force(verdict, release_on(day or self.day)) for verdict in verdicts]
         coding = coder.coding(text, self.practice, day or self.day, self.terms)
-        is_trained = coder.learned and coding.case.practice not in coder.learned.left_to_default
-        threshold = self.threshold if coder is self.coders.coder else coder.threshold
-        return judge_note(Grounds(coding, threshold), codes, self.weights["trained" if is_trained else "default"])
+        grounds = _grounds(coder, coding, self.threshold if coder is self.coders.coder else coder.threshold)
+        return judge_note(grounds, codes, self.weights["trained" if grounds.prevalence else "default"])

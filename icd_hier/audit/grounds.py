@@ -9,9 +9,9 @@ __all__ = ['HELD', 'stem_of', 'in_line', 'names_of', 'Stretch', 'stretches_of', 
 # %% ../../nbs/audit/72_grounds.ipynb #7561fc01
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, lru_cache
-from itertools import chain, groupby
+from itertools import groupby
 from math import fsum, log
 from typing import NamedTuple
 
@@ -139,22 +139,30 @@ class Wording:
         weight = self.lexicon.weight
         return sum(weight(key) * self.presence(key, loosely) for key in sorted(name)) / sum(map(weight, sorted(name)))
 
-    def _together(self, name: Keys, loosely: bool) -> Iterator[Nearness]:
-        found, total = defaultdict[int, dict[str, tuple[float, int]]](dict), sum(map(self.lexicon.weight, sorted(name)))
-        for key in sorted(name):
-            for other, share in sorted(self.alike(key, loosely).items(), key=lambda pair: pair[::-1]):
-                for number in self.holders[other]:
-                    found[number][key] = share * self.lexicon.weight(key), self.stretches[number].places[other]
-        for number, parts in sorted(found.items()):
-            shares, places = zip(*parts.values(), strict=True)
-            yield Nearness(sum(shares) / total, self.stretches[number], tuple(sorted(places)))
+    def _together(self, name: Keys, loosely: bool, contexts: Sequence[str]) -> Nearness:
+        weights = {key: self.lexicon.weight(key) for key in sorted(name)}
+        shares, used = defaultdict[int, float](float), dict[str, dict[int, str]]()
+        for key, weight in weights.items():
+            alike = self.alike(key, loosely)
+            used[key] = {
+                n: other for other in sorted(sorted(alike), key=alike.__getitem__) for n in self.holders[other]
+            }
+            for number, other in used[key].items():
+                shares[number] += weight * alike[other]
+        allowed = [n for n in sorted(shares) if not contexts or self.stretches[n].context in contexts]
+        if not allowed:
+            return Nearness()
+        stretch = self.stretches[best := max(allowed, key=shares.__getitem__)]
+        places = sorted(stretch.places[others[best]] for others in used.values() if best in others)
+        return Nearness(shares[best] / sum(weights.values()), stretch, tuple(places))
 
     def nearest(self, names: Iterable[Keys], loosely: bool = True, contexts: Sequence[str] = ()) -> Nearness:
         """The stretch that has most of one of `names`; in one of `contexts`, if any are given."""
-        likely = sorted(names, key=lambda name: -self.anywhere(name, loosely))[:_MOST_NAMES]
-        options = (near for name in likely for near in self._together(name, loosely))
-        allowed = (near for near in options if not contexts or (near.stretch and near.stretch.context in contexts))
-        return max(allowed, key=lambda near: near.share, default=Nearness())
+        bounds, best = {name: self.anywhere(name, loosely) for name in names}, Nearness()
+        for name in sorted(bounds, key=lambda name: -bounds[name])[:_MOST_NAMES]:
+            if bounds[name] > best.share:
+                best = max(best, self._together(name, loosely, contexts), key=lambda near: near.share)
+        return best
 
 # %% ../../nbs/audit/72_grounds.ipynb #43c1ca8c
 @lru_cache(maxsize=5000)
@@ -166,7 +174,7 @@ def pointers(prefix: str) -> dict[str, float]:
     return {key: count / (uses[key] + 1) for key, count in Counter(key for keys in names for key in keys).items()}
 
 # %% ../../nbs/audit/72_grounds.ipynb #a9723511
-_CREDIBLE = 0.1
+_CREDIBLE, _MOST_ALIKE = 0.1, 5
 
 
 def _credible(coding: Coding) -> Iterator[Finding]:
@@ -180,14 +188,21 @@ def _credible(coding: Coding) -> Iterator[Finding]:
 class Grounds:
     """One note, ready to be asked about codes."""
 
-    def __init__(self, coding: Coding, threshold: float = THRESHOLD) -> None:
+    def __init__(
+        self, coding: Coding, threshold: float = THRESHOLD, prevalence: Mapping[Code, float] | None = None
+    ) -> None:
+        self.prevalence = prevalence  # for a trained model, the share of its training notes that had each code
         self.coding, self.case, self.release = coding, coding.case, coding.release
         self.chances = {proposal.code: proposal.probability for proposal in coding.proposals}
         self.findings, self.mentions = defaultdict[str, list[Finding]](list), defaultdict[str, list[Mention]](list)
         self.chapters = defaultdict[str, list[Finding]](list)  # by their codes' first letter
-        for finding in sorted(_credible(coding), key=lambda f: (f.rank, f.mention.gaps, -f.mention.similarity)):
-            self.findings[finding.code[:3]].append(finding)
-            self.chapters[finding.code[0]].append(finding)
+        self._all = sorted(_credible(coding), key=lambda f: (f.rank, f.mention.gaps, -f.mention.similarity))
+        alike = Counter[tuple[Code, str, str]]()
+        for finding in self._all:
+            alike[kind := (finding.code, finding.barred_by, finding.standing)] += 1
+            if alike[kind] <= _MOST_ALIKE:  # more would say nothing new, and take time in a very long note
+                self.findings[finding.code[:3]].append(finding)
+                self.chapters[finding.code[0]].append(finding)
         for mention in coding.mentions:
             self.mentions[mention.code[:3]].append(mention)
         self.assigned = [p.code for p in coding.proposals if not p.barred_by and p.probability >= threshold]
@@ -195,7 +210,7 @@ class Grounds:
     @cached_property
     def _by_word(self) -> dict[tuple[int, int], list[Finding]]:
         filed = defaultdict(list)
-        for finding in chain.from_iterable(self.findings.values()):
+        for finding in self._all:
             for place in finding.mention.places:
                 filed[finding.mention.passage.number, place].append(finding)
         return filed
@@ -203,6 +218,20 @@ class Grounds:
     def owners(self, passage: Passage, places: Sequence[int]) -> list[Finding]:
         """The findings that have all of these words."""
         return [f for f in self._by_word.get((passage.number, places[0]), []) if {*places} <= {*f.mention.places}]
+
+    @cached_property
+    def _spare(self) -> set[str]:
+        held = (stretch for stretch in self.wording.stretches if stretch.context in HELD)
+        return {k for s in held for k, place in s.places.items() if (s.passage.number, place) not in self._by_word}
+
+    def unexplained(self, name: Keys) -> float:
+        """The share of a name that is in words which no finding accounts for."""
+        weight, alike = self.case.lexicon.weight, self.wording.alike
+        spare = (
+            weight(key) * max((share for other, share in alike(key, True).items() if other in self._spare), default=0)
+            for key in telling(name)
+        )
+        return fsum(spare) / fsum(map(weight, name))
 
     def passage_at(self, offset: int) -> Passage:
         """The passage that a quote begins in."""
@@ -219,8 +248,8 @@ def _coders_signs(grounds: Grounds, stem: Code) -> dict[str, float]:
     def chance(prefix: str) -> float:
         return log(1 + 1000 * max((p for code, p in grounds.chances.items() if in_line(code, prefix)), default=0)) / 7
 
-    categories = {code[:3] for code in grounds.chances}
-    is_absent = not any(in_line(code, stem) for code in grounds.chances)
+    categories = {category for category, some in grounds.findings.items() if some}
+    is_absent = not any(in_line(finding.code, stem) for finding in grounds.findings[stem[:3]])
     return {
         "mentioned": any(in_line(mention.code, stem) and not mention.gaps for mention in grounds.mentions[stem[:3]]),
         "category found": stem[:3] in categories,
@@ -240,7 +269,9 @@ def signs(grounds: Grounds, code: Code) -> dict[str, float]:
         [share for key, share in pointers(start).items() if key in wording.holders] for start in (stem, stem[:2])
     )
     title = (wording.lexicon.weight(key) * wording.presence(key) for key in claims(stem).keys - word_list("weak"))
+    is_missed = grounds.prevalence is not None and grounds.chances.get(code, 0) < 0.02
     return _coders_signs(grounds, stem) | {
+        "learned and not found": is_missed * log(1 + 500 * (grounds.prevalence or {}).get(code, 0)) / 4,
         "name": wording.nearest(names_of(stem)).share ** 2,
         "category name": wording.nearest(names_of(stem[:3])).share ** 2,
         "name anywhere": max(map(wording.anywhere, names_of(stem)), default=0) ** 2,

@@ -11,17 +11,18 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
-from .grounds import HELD, Grounds, in_line, names_of, stem_of, telling
+from .grounds import HELD, Grounds, Nearness, in_line, names_of, stem_of, telling
 from .verdicts import Verdict, reason_of
 from ..core.scores import Code, Span
 from ..evidence.rank.choice import is_everyday, own_keys
-from ..evidence.rank.detail import SIDES, claims
+from ..evidence.rank.detail import SIDES, claims, specify, with_seventh
 from ..evidence.rank.findings import Finding
 from ..evidence.retrieve.mentions import Passage
 from ..evidence.retrieve.names import Keys
 from ..evidence.retrieve.words import word_list
 from ..evidence.rules.case import rules
 from ..evidence.rules.reporting import counterpart
+from ..icd.catalogue import nearest_listed
 from ..icd.rules import calls_for, conflict
 
 # %% ../../nbs/audit/74_objections.ipynb #515bf543
@@ -244,6 +245,15 @@ def _as_mentioned(grounds: Grounds, code: Code) -> Verdict | None:
             return named(code, [mention.span])
     return objection
 
+# %% ../../nbs/audit/74_objections.ipynb #a8803a0c
+def _as_denied(grounds: Grounds, code: Code) -> Verdict | None:
+    stem = stem_of(code)
+    for mention in grounds.mentions[stem[:3]]:
+        if in_line(mention.code, stem) and mention.context not in HELD and not mention.gaps and code < "V":
+            spans = [with_cue(mention.passage, mention.span)]
+            return Verdict(code, False, None, reason_of(mention.context), spans, rule=mention.context)
+    return None
+
 # %% ../../nbs/audit/74_objections.ipynb #0101a2c2
 _ENOUGH, _WIDEST = 0.65, 10
 
@@ -254,21 +264,36 @@ def _uncharted(grounds: Grounds, code: Code, chart: Sequence[Code]) -> list[Code
     return [other for other in standing if not any(in_line(other, charted) for charted in chart)]
 
 
-def _as_worded(grounds: Grounds, code: Code) -> Verdict | None:
-    stem, wording = stem_of(code), grounds.wording
-    near = wording.nearest(names_of(stem), loosely=False, contexts=["affirmed"])
-    if near.share < _ENOUGH or not near.stretch or grounds.owners(near.stretch.passage, near.places):
-        return None
-    inner = near.stretch.passage.words[near.places[0] + 1 : near.places[-1] + 1]
+def _is_a_name(grounds: Grounds, stem: Code, near: Nearness) -> bool:
+    if near.share < _ENOUGH or not near.stretch:
+        return False
+    passage = near.stretch.passage
+    inner = passage.words[near.places[0] + 1 : near.places[-1] + 1]
     is_close = len(inner) < _WIDEST and sum(word.joint in ("comma", "break") for word in inner) <= 1
+    is_free = any(not grounds.owners(passage, [place]) for place in near.places if telling(passage.keys[place]))
     # A site alone is most of a neoplasm's name.
-    is_meant = not "C00" <= stem < "D50" or near.share > 0.99 or "neoplasm" in near.stretch.places
-    has_side = all(wording.affirming(side) for side in claims(stem).needed if side <= SIDES)
     return (
-        Verdict(code, True, None, "The note has most of its name.", near.spans)
-        if is_close and is_meant and has_side
-        else None
+        is_close and is_free and (not "C00" <= stem < "D50" or near.share > 0.99 or "neoplasm" in near.stretch.places)
     )
+
+# %% ../../nbs/audit/74_objections.ipynb #f60aa5f2
+def _as_worded(grounds: Grounds, code: Code) -> Verdict | None:
+    stem = stem_of(code)
+    near = grounds.wording.nearest(names_of(stem), loosely=False, contexts=["affirmed"])
+    if not near.stretch or not _is_a_name(grounds, stem, near):
+        return None
+    around = near.stretch.passage.keys[max(near.places[0] - 3, 0) : near.places[-1] + 4]
+    keys = frozenset(chain.from_iterable(around))
+    leaf = specify(nearest_listed(stem[:5]) or stem, keys)
+    if leaf == stem and (code == stem or with_seventh(leaf, keys) == code or not grounds.release.is_billable(code)):
+        return Verdict(code, True, None, "The note has most of its name.", near.spans)
+    is_said = all(not claim.isdisjoint(keys) for claim in _beyond(leaf, stem))
+    heirs = grounds.release.equivalents(with_seventh(leaf, keys))
+    if leaf != stem and leaf[:5] == stem[:5] and _beyond(leaf, stem) and is_said and heirs:
+        return Verdict(
+            code, True, None, reason_of("other detail"), near.spans, heirs[0], rule="other detail", stands=False
+        )
+    return None
 
 # %% ../../nbs/audit/74_objections.ipynb #40f35c62
 def _as_counterpart(grounds: Grounds, code: Code) -> Verdict | None:
@@ -329,6 +354,22 @@ def _as_mistaken(grounds: Grounds, code: Code, chart: Sequence[Code]) -> Verdict
         return None
     return Verdict(code, False, None, f"The note does not name it. Of its category, it names {free[0]}.")
 
+# %% ../../nbs/audit/74_objections.ipynb #40fe1791
+def _as_accounted_for(grounds: Grounds, code: Code) -> Verdict | None:
+    names = names_of(stem_of(code))
+    if code[0] in "OTVWXYZ" or grounds.prevalence or grounds.case.practice == "findings":
+        return None
+    near = grounds.wording.nearest(names, contexts=HELD)
+    if not near.stretch or any(grounds.unexplained(name) > 0.35 for name in names):
+        return None
+    passage = near.stretch.passage
+    owners = [grounds.owners(passage, [place]) for place in near.places if telling(passage.keys[place])]
+    if not owners or not all(owners):
+        return None
+    return Verdict(
+        code, False, None, f"The note does not name it. The words that come nearest are about {owners[0][0].code}."
+    )
+
 # %% ../../nbs/audit/74_objections.ipynb #c95b2c65
 def _answers(grounds: Grounds, code: Code, chart: Sequence[Code]) -> Iterator[Verdict | None]:
     stem = stem_of(code)
@@ -349,9 +390,10 @@ def _answers(grounds: Grounds, code: Code, chart: Sequence[Code]) -> Iterator[Ve
     yield _as_counterpart(grounds, code) or _as_past(grounds, code, chart)
     yield None if _uncharted(grounds, code, chart) else _as_worded(grounds, code)
     yield _objection(grounds, code, absent) if absent and not held else None
+    yield None if held else _as_denied(grounds, code)
     yield _as_cousin(grounds, code, chart)
     yield _unsaid(code, held[0]) if held and _is_nowhere(grounds, stem, held[0]) else None
-    yield _as_mistaken(grounds, code, chart)
+    yield _as_mistaken(grounds, code, chart) or _as_accounted_for(grounds, code)
 
 
 def examined(grounds: Grounds, code: Code, chart: Sequence[Code]) -> Verdict | None:

@@ -63,6 +63,7 @@ _CHART_RULES = {
     "other detail": ("I.B.1", "The note gives another type, site or stage."),
     "side": ("I.B.13", "The note does not give this side."),
     "present": ("I.C.21.c.4", "The note has it as a present diagnosis, and not as history."),
+    "release": ("I.B.2", "It is not billable on the note's date: it is incomplete, retired or not yet in force."),
     "longer name": ("I.B.1", "Its words are only part of the name of {instead}."),
 }
 

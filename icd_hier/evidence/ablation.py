@@ -72,7 +72,7 @@ PARTS = {
     "retrieve: the nearest name": "nearest",
     "rank: detail": "detail",
     "rules: history and uncertainty": "history uncertainty statuses stroke_sequelae",
-    "rules: the whole note's detail": "laterality presumptions fullest",
+    "rules: the whole note's detail": "following_detail laterality presumptions fullest",
     "rules: combinations": "named_pairs with_convention manifestations diabetes second_codes hypertension organisms sepsis spread pregnancy",
     "rules: drugs and status": "drugs tobacco body_mass vaccines",
     "rules: conflicts": "integral_symptoms exclusions",

@@ -162,7 +162,14 @@ def weighed(case: Case, weights: Mapping[str, float]) -> list[Proposal]:
     if proposals and not proposals[0].barred_by and (proposals[0].findings[0].rank <= 5 or len(case.text) > 600):
         proposals[0].probability = max(proposals[0].probability, THRESHOLD)
     if assigned := [proposal for proposal in proposals if proposal.is_assigned]:
-        first = first_listed([finding for proposal in assigned for finding in proposal.findings[:3]])
+        first = first_listed(
+            [
+                finding
+                for proposal in assigned
+                if proposal.probability > assigned[0].probability / 2 or proposal.code[0] in "ABOTUZ"
+                for finding in proposal.findings[:3]
+            ]
+        )
         next(proposal for proposal in assigned if proposal.code == first.code).first = True
     return proposals
 

@@ -14,6 +14,7 @@ from .detail import SIDES, claims, specify
 from ..retrieve.lexicon import commonness, is_external
 from ..retrieve.mentions import Mention, Passage, is_detail
 from ..retrieve.names import SOURCES, Keys
+from ..retrieve.spelling import is_english
 from ..retrieve.words import keys_of, word_list
 from ...icd.rules import calls_for
 
@@ -202,7 +203,14 @@ def _merit(named: Mention, completed: Mention) -> float:
         for group in claims(completed.code).needed
     )
     decisive = 0.5 * any(words[place].key in word_list("decisive") for place in named.places)
+    decisive += 0.2 * any(
+        not is_english(words[place].key) for place in named.places
+    )  # "Colles fracture" over "wrist fracture"
     trust = _TRUST["tabular" if named.source == "title" and not named.is_quoted else named.source]
+    cost += 0.4 * (
+        "other" in claims(completed.code).keys - {words[place].key for place in completed.places}
+        and named.referrals > 0
+    )
     return (
         len(named.places)
         + 0.97 * extra
@@ -238,7 +246,10 @@ def _shares_words(mention: Mention, named: Mention, taken: dict[int, Mention]) -
 
 def _is_called_for(mention: Mention, named: Mention, winner: Mention) -> bool:
     is_part = (
-        winner.source != "title" and not named.joints and not is_everyday(named) and winner.code[:3] != mention.code[:3]
+        winner.source != "title"
+        and set(named.joints) <= {"comma"}
+        and not is_everyday(named)
+        and winner.code[:3] != mention.code[:3]
     )
     return (
         is_part

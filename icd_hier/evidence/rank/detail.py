@@ -119,6 +119,7 @@ def _fit(leaf: Code, code: Code, stated: Keys, named: Keys) -> float:
             )
         ):
             return -100
+        unsupported = [] if is_rest else unsupported
     unsaid = own.keys - given
     unsupported += [
         group for group in own.needed if any(f"no {key}" in stated for key in group) and stated.isdisjoint(group)

@@ -151,6 +151,14 @@ def _mention(name: Name, passage: Passage, places: Sequence[int], keys: Keys, op
 _MOST_REFERRALS = 3
 
 
+def _adds_nothing(start: Mention, places: Sequence[int]) -> bool:
+    """An entry's own code beats a reference on the same words. And "metastatic breast cancer" began in the breast."""
+    new = [place for place in places if place not in start.places]
+    if "metastatic" in start.keys and new:
+        return new[0] < start.places[-1] or start.passage.words[start.places[-1] + 1].joint != "in"
+    return bool(start.code) and not new
+
+
 def referred(start: Mention, see: Keys, lexicon: Lexicon, window: Window | None = None) -> Iterator[Mention]:
     """The names that a mention leads to through a cross-reference."""
     window = window or _window(start.passage, start.places[-1])
@@ -162,6 +170,8 @@ def referred(start: Mention, see: Keys, lexicon: Lexicon, window: Window | None 
             and (name.source == "external") == (start.source == "external")
         ):
             places = sorted({*start.places, *(window[key][0] for key in name.keys - see)})
+            if _adds_nothing(start, places) and name.code:
+                continue
             if found := _mention(name, start.passage, places, name.keys | start.keys, name.optional | start.optional):
                 found = replace(
                     found,

@@ -205,17 +205,8 @@ def plain_names(text: str, code: Code, source: str) -> Iterator[Name]:
     heading = read_heading(text, False)
     code, see = ("", keys_of(code[4:])) if code.startswith("see ") else (code, frozenset())
     for keys in heading.wordings:
-        loose = keys & {"syndrome"} if len(keys) > 3 else frozenset()
         yield Name(
-            keys - loose,
-            heading.optional | loose,
-            code,
-            source,
-            " ".join(text.split()),
-            see,
-            "",
-            heading.is_linked,
-            heading.unsaid,
+            keys, heading.optional, code, source, " ".join(text.split()), see, "", heading.is_linked, heading.unsaid
         )
 
 
@@ -241,30 +232,20 @@ def _tabular_names() -> Iterator[Name]:
                     yield from plain_names(text, code, "tabular")
 
 
-def _is_usable(name: Name, sites: Keys) -> bool:
-    """A mere body part is no name. And whether a cancer is history is for a rule to say."""
+def _is_usable(name: Name) -> bool:
+    """What is left of an inclusion term may be no name. And whether a cancer is history is for a rule to say."""
     is_scrap = (
         name.source == "tabular"
         and len(name.keys) == 1
         and (name.unsaid > 0 or name.text != catalogue().titles[name.code])
         and " " in name.text.removesuffix(" NOS")
     )
-    return (
-        not is_scrap
-        and not name.keys <= sites
-        and not (name.code.startswith(("Z85", "Z87.891")) and "history" in name.keys)
-    )
+    return not is_scrap and not (name.code.startswith(("Z85", "Z87.891")) and "history" in name.keys)
 
 
 def all_names() -> Iterator[Name]:
     """Every name of every source."""
-    entries = index_entries()
-    sites = word_list("detail").union(
-        *(keys_of(without_asides(e.title)) for e in entries if e.book == "neoplasms" and e.level == 1)
-    ) - keys_of(
-        "disease melanoma mesothelioma hepatoma hepatoblastoma diverticulum scar transplant sweat urine blood cyst mole nevus sarcoma carcinoma neoplasm adenoma ganglion endometriosis"
-    )
-    yield from (name for name in chain(index_names(entries), _tabular_names()) if _is_usable(name, sites))
+    yield from (name for name in chain(index_names(index_entries()), _tabular_names()) if _is_usable(name))
     for source in ["clinical", "ontology"]:
         for code, texts in resource_rows(f"naming/{source}.tsv"):
             yield from (name for text in texts.split("; ") for name in plain_names(text, code, source))

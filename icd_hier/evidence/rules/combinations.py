@@ -145,6 +145,9 @@ def with_convention(case: Case) -> None:
             or name.code[0] in "DEGI"
             or name.code[:2] == "F0"
         )
+        is_near = is_near and (
+            other.code != "R73.9" or "hyperglycemia" in own_keys(other.mention)
+        )  # a high reading is no diagnosis
         is_near = (
             is_near
             and name.code != "D63.1"

@@ -11,10 +11,12 @@ from functools import cache
 
 from ...core.files import resource_rows
 from ...core.scores import Code
+from ..rank.choice import own_keys
 from ..rank.findings import Finding
 from .case import Case, bar, by_prefix
 from .combinations import is_blamed_on
 from .specificity import side_of
+from ...icd.catalogue import title
 from ...icd.rules import calls_for, conflict, points_to
 
 # %% ../../../nbs/evidence/rules/70_conflicts.ipynb #f8ab3239
@@ -34,10 +36,8 @@ def explains(diagnosis: Code, symptom: Code) -> bool:
 # %% ../../../nbs/evidence/rules/70_conflicts.ipynb #9159e6b7
 def _blamed(symptom: Finding, others: list[Finding]) -> Finding | None:
     """The diagnosis that directly follows "due to"."""
-    return next(
-        (f for f in others if "R" < symptom.code < "R65" and f.code[0] in "ABCGHIJKLMN" and is_blamed_on(symptom, f)),
-        None,
-    )
+    is_plain = "R" < symptom.code < "R65" or symptom.code.startswith(("M25.5", "M54.2", "M54.5", "M54.9", "M79.6"))
+    return next((f for f in others if is_plain and f.code[0] in "ABCGHIJKLMNS" and is_blamed_on(symptom, f)), None)
 
 
 def integral_symptoms(case: Case) -> None:
@@ -64,8 +64,13 @@ def _are_apart(first: Finding, second: Finding) -> bool:
 
 def may_stand_together(case: Case, first: Finding, second: Finding) -> bool:
     """Whether the exception to Excludes1 holds."""
-    return _are_apart(first, second) or any(
-        re.search(r"\bunrelated|not related|separate", case.around(f, 3, 8)) for f in (first, second)
+    is_residual = (
+        any(title(f.code).startswith("Other specified") for f in (first, second)) and first.rank == second.rank == 0
+    )
+    return (
+        _are_apart(first, second)
+        or (is_residual and own_keys(first.mention).isdisjoint(own_keys(second.mention)))
+        or any(re.search(r"\bunrelated|not related|separate", case.around(f, 3, 8)) for f in (first, second))
     )
 
 

@@ -16,8 +16,8 @@ from ...icd.catalogue import catalogue
 
 # %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #dbda31d8
 _WEEKS = re.compile(
-    r"\b(\d\d?)(?: \+ \d| (?:and )?\d / 7|\.\d)? (?:weeks?|wks?)(?:'s)?(?: (?:and )?\d days?)?(?= (?:of )?(?:gestation|pregnan|along|intrauterine|estimated gest|ega\b))"
-    r"|\b(\d\d?)w(?:\dd)?\b|(?:\bat|pregnan\w+ ,?|(?:ega|gestation\w*(?: age)?)(?: of| is| ,| :)?|g\d+ ?p\d+ ,?|currently|prenatal visit ,?| ,) ?(\d\d?)(?: \+ \d| (?:and )?\d / 7)? (?:weeks?|wks?)\b(?! (?:ago|post|old|of age))"
+    r"\b(\d\d?)(?: \+ \d| (?:and )?\d / 7(?:th)?|\.\d)? (?:weeks?|wks?)(?:'s)?(?: (?:and )?\d days?)?(?= (?:of )?(?:gestation|pregnan|along|intrauterine|estimated gest|ega\b))"
+    r"|\b(\d\d?)w(?:\dd)?\b|(?:\bat|pregnan\w+ ,?|(?:ega|gestation\w*(?: age)?)(?: of| is| ,| :)?|g\d+ ?p\d+ ,?|currently|prenatal visit ,?|[a-z] ,) ?(\d\d?)(?: \+ \d| (?:and )?\d / 7(?:th)?)? (?:weeks?|wks?)\b(?! (?:ago|post|old|of age))"
 )
 _PREGNANT = re.compile(
     r"\b(?:pregnant|weeks along|pregnancy|gestation|gestational|prenatal|antepartum|primigravida|g\d+ ?p\d+|gravida|in labor|hyperemesis gravidarum|vaginal delivery|cesarean|preeclampsia)\b"
@@ -188,6 +188,10 @@ def _weeks_and_outcome(case: Case, weeks: tuple[int, Hit] | None, births: list[H
     gravida = re.search(r"\b(?:g|gravida )(\d+)", case.text)
     for finding in case.standing("Z34.9") if gravida else []:
         finding.code = f"Z34.{0 if gravida and gravida[1] == '1' else 8}{finding.code[-1]}"
+    for finding in (
+        case.standing("Z79.4", "Z79.84") if case.stated("O24.4") else []
+    ):  # its own code says how it is treated
+        bar(finding, "pregnancy", case.stated("O24.4")[0].code)
     for finding in case.standing("Z38") if births else []:  # that code is for the baby's own record
         bar(finding, "delivery")
     for finding in (

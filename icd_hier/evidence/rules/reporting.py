@@ -89,13 +89,14 @@ def _keywords(case: Case) -> Passage | None:
     """A list of search terms that an archive has put after a report: no clause, many commas, and words that repeat."""
     words = case.passages[-1].words if len(case.passages) > 3 else []
     commas, keys = sum(word.joint == "comma" for word in words), {word.key for word in words}
-    is_list = commas >= 4 and len(words) < 4 * commas and not any(word.joint in ("is", "break") for word in words[1:])
+    is_list = commas >= 3 and len(words) < 4 * commas and not any(word.joint in ("is", "break") for word in words[1:])
     is_apart = (
         is_list
         and not case.passages[-1].sentence.opens_item
         and case.passages[-1].sentence.heading == case.passages[-2].sentence.heading
     )
-    return case.passages[-1] if is_apart and len(keys) < len(words) < 120 else None
+    is_glued = is_apart and case.passages[-1].sentence.tokens[0].start - case.passages[-2].sentence.tokens[-1].end == 1
+    return case.passages[-1] if is_apart and len(words) < 120 and (is_glued or len(keys) < len(words)) else None
 
 
 def sections(case: Case) -> None:

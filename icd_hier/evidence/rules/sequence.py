@@ -34,12 +34,19 @@ def _place(finding: Finding) -> tuple[bool, int, bool, bool, bool, int]:
     )  # "a man with a history of asthma, who now has ..."
     if finding.standing != "diagnosis" or is_background:
         return _is_secondary(finding), 1 + (finding.rank > 6), True, True, is_background, 0
+    is_promoted = sentence.section not in (
+        "assessment",
+        "final diagnosis",
+        "earlier diagnosis",
+        "hospital course",
+        "plan",
+    )
     return (
         _is_secondary(finding),
         0,
         sentence.section != "final diagnosis",
         not is_primary,
-        False,
+        is_promoted,
         finding.mention.span.start,
     )
 
@@ -75,10 +82,30 @@ def _goes_before(other: Finding, first: Finding) -> bool:
     )
 
 
+_BACKGROUND = ("E", "F", "I10", "I11", "I12", "I13", "I25", "N18", "K21", "D64", "G47", "M19", "M81", "J44.9", "Z")
+
+
+def _is_symptom(finding: Finding) -> bool:
+    return finding.code.startswith(("R", "M25.5", "M79.6", "N92", "N93", "N94", "K80.5")) and finding.code[:3] != "R65"
+
+
+def _accounts_for(other: Finding, symptom: Finding) -> bool:
+    """A symptom is not first if a diagnosis is listed with it or right after it, unless that is a common chronic one (II.A, IV.D)."""
+    distance = other.mention.passage.number - symptom.mention.passage.number
+    is_diagnosis = other.rank == 0 and not (
+        _is_symptom(other) or _is_secondary(other) or other.code.startswith(_BACKGROUND)
+    )
+    return (
+        _is_symptom(symptom)
+        and is_diagnosis
+        and 0 <= distance <= 1 + (symptom.mention.passage.sentence.section == "final diagnosis")
+    )
+
+
 def first_listed(findings: Sequence[Finding]) -> Finding:
     """The one of `findings`, which are all reported, that is listed first. Where the note sets no order, theirs holds."""
     ordered = sorted(findings, key=_place)[:300]
-    first = ordered[0]
+    first = next((other for other in ordered if _accounts_for(other, ordered[0])), ordered[0])
     for _ in range(2):  # kidney disease gives way to hypertension, and that to a pregnancy
         first = next((other for other in ordered if other.code != first.code and _goes_before(other, first)), first)
     return first

@@ -78,7 +78,11 @@ def tobacco(case: Case) -> None:
             bar(finding, "tobacco", "Z87.891")
         return
     for hit in case.affirmed(_SMOKES):
-        case.add("F17.200", "tobacco", hit)
+        if not re.search(
+            r"\b(?:dad|mom|father|mother|husband|wife|parents?|who|one) (?:\w+ )?smokes",
+            case.lines[hit.passage.number][:300],
+        ):
+            case.add("F17.200", "tobacco", hit)
     if case.standing("F17.2") and any(case.affirmed(_CIGARETTES)):
         for finding in case.standing("F17.200"):
             finding.code = finding.code if finding.mention.is_quoted else "F17.210"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import threading
 
@@ -12,7 +13,8 @@ from conftest import ROOT, completion, write_table
 from icd_hier import UserError, audit_corpus, load_coder, load_corpus
 from icd_hier.audit.noise import plant_noise
 from icd_hier.data.corpus import Corpus
-from icd_hier.icd.rules import is_billable
+from icd_hier.icd.releases import parse_day, release_on
+from icd_hier.icd.rules import billable_siblings, is_billable
 
 TABLE = ROOT / "examples/notes.csv"
 
@@ -94,6 +96,26 @@ def test_a_note_is_audited_against_the_codes_of_its_day(tmp_path):
     assert table["outcome"].tolist() == ["supported", "replaced", "supported"]
     assert table["release"].tolist() == ["FY2021 with the update of January 2021", "FY2022", "FY2019"]
     assert rows_of(tmp_path, "Assessment: Cough.", "R05.9", date="2019-01-01")["R05.9"]["replacement"] == "R05"
+
+
+def test_the_promises_hold_for_any_chart_on_any_day(tmp_path):
+    rng, notes = random.Random(0), pd.read_csv(ROOT / "tests/cases/notes.csv")
+    pool, charts = ";".join(notes["codes"]).split(";"), []
+    for own in notes["codes"].str.split(";"):
+        near = [rng.choice(billable_siblings(code)[:12] or [code]) for code in own]
+        broken = [code[: rng.randint(3, 7)].rstrip(".") for code in own] + [code + "9" for code in own[:2]]
+        charts.append(list(dict.fromkeys([*own[::2], *near, *broken, *rng.sample(pool, 5), "I64"])))
+    days = [rng.choice(["", "2015-10-01", "2019-06-01", "2023-04-01"]) for _ in charts]
+    corpus = Corpus("any", notes.assign(codes=charts, date=days, patient_id=notes["note_id"], split="test"))
+    for (_, _, rows), day in zip(audit_corpus(corpus, tmp_path, missing=True).notes(), days, strict=True):
+        release = release_on(parse_day(day))
+        passed = [row["code"] for row in rows if row["outcome"] in ("supported", "undecided", "missing")]
+        assert all(map(release.is_billable, passed + [row["replacement"] for row in rows if row["replacement"]]))
+        for row in rows:
+            assert row["replacement"] != row["code"] and bool(row["replacement"]) == (row["outcome"] == "replaced")
+            assert not row["supported"] or (row["evidence"] and all(quote["text"] for quote in row["evidence"]))
+            assert row["rule"] or row["outcome"] not in ("replaced", "invalid")
+            assert row["supported"] is None or not row["charted"] or (row["support"] >= 0.5) == row["supported"]
 
 
 def test_the_practice_and_a_sites_terms_count_and_belong_to_the_audit(tmp_path):

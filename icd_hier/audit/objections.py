@@ -310,14 +310,18 @@ def _as_counterpart(grounds: Grounds, code: Code) -> Verdict | None:
                 return Verdict(code, False, None, reason_of(rule), quotes([finding]), rule=rule)
     return None
 
-
+# %% ../../nbs/audit/74_objections.ipynb #87c66736
 def _as_past(grounds: Grounds, code: Code, chart: Sequence[Code]) -> Verdict | None:
     findings = chain.from_iterable(grounds.findings.values()) if code[0] == "Z" or code == "I25.2" else ()
-    diseases = [f for f in findings if not f.barred_by and counterpart(f.code, "history") == code]
-    if past := [f for f in diseases if f.time != "present" or f.standing == "past history"]:
+    diseases = [f for f in findings if counterpart(f.code, "history") == code]
+    standing = [f for f in diseases if not f.barred_by and not _absence(f)]
+    if past := [f for f in standing if f.time != "present" or f.standing == "past history"]:
         return named(code, quotes(past))
-    present = [f for f in diseases if f.code in grounds.assigned and f.standing == "diagnosis" and f.code not in chart]
-    return _replaced(code, "present", present[0].code, present) if present else None
+    stated = (f for f in standing if f.standing in ("diagnosis", "social history"))
+    if present := [f for f in stated if f.code in grounds.assigned and f.code not in chart]:
+        return _replaced(code, "present", present[0].code, present)
+    is_a_relatives = diseases and all(_absence(f) == "family" for f in diseases)
+    return _objection(grounds, code, diseases) if is_a_relatives else None
 
 # %% ../../nbs/audit/74_objections.ipynb #de1b1075
 def _is_nowhere(grounds: Grounds, stem: Code, finding: Finding) -> bool:

@@ -134,7 +134,7 @@ def test_several_seeds_on_synthetic_notes_are_labelled_so(icd_hier):
 def test_notes_that_name_no_code_still_give_the_coder_studies(icd_hier):
     notes = generate_notes(40)
     write_mimic(icd_hier.folder / "mimic", notes.assign(text="Summary number " + notes.index.astype(str)))
-    assert "will assign none" in icd_hier(*COMMAND, "--only", "evidence", "--only", "decisions", "--out", "out").stderr
+    assert "stays the default" in icd_hier(*COMMAND, "--only", "evidence", "--only", "decisions", "--out", "out").stderr
     assert "Never a candidate,100.0%" in (icd_hier.folder / "out/coder_recall.csv").read_text()
 
 

@@ -149,11 +149,11 @@ def verdict_keys(code: Code, verdict: Verdict) -> tuple[str, str]:
 def _records(notes: Sequence[Note], memory: "Memory", official: OfficialTerms) -> Iterator[tuple[str, Sequence[int]]]:
     seen, right, witnesses, words = Counter[str](), Counter[str](), Witnesses(), dict[str, Sequence[str]]()
     for note in notes:
-        outcomes = {key: rest for key, *rest in _outcomes(note, memory.matches(note, official.tree), official.tree)}
-        seen.update(outcomes.keys())
-        right.update(key for key, (is_right, _) in outcomes.items() if is_right)
-        witnesses.add(outcomes, note.patient)
-        words |= {key: own for key, (_, own) in outcomes.items()}
+        found = list(_outcomes(note, memory.matches(note, official.tree), official.tree))
+        seen.update(keys := {key for key, _, _ in found})
+        right.update({key for key, is_right, _ in found if is_right})
+        witnesses.add(keys, note.patient)
+        words |= {key: own for key, _, own in found}
     for key in sorted(key for key, count in seen.items() if count > 1 or right[key]):
         if witnesses.are_several(key) or all(is_medical(word, official) for word in words[key]):
             yield key, (seen[key], right[key])

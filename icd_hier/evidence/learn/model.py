@@ -6,7 +6,7 @@
 __all__ = ['Described', 'describe', 'default_logits', 'corrected', 'Rescored', 'Learned']
 
 # %% ../../../nbs/evidence/learn/75_model.ipynb #0187bb6f
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
@@ -17,14 +17,14 @@ from ...core.errors import require
 from ...core.scores import DEPTH, Array
 from .bars import Judged, judge
 from .candidates import FEATURES, Candidate, candidates, features
-from .lexicon import SOURCES, Match
+from .lexicon import ASSOCIATED, QUOTED, SOURCES, Match
 from .memory import Memory
 from .notes import Knowledge, Note
 from .official import Tree
 from .reading import Reading
 from ..pipeline import THRESHOLD, Coding, Proposal
 from ..rank.findings import Finding, standing_of
-from ..retrieve.mentions import Mention, passage_places
+from ..retrieve.mentions import Mention, Passage, passage_places
 from ..rules.sequence import first_listed
 
 # %% ../../../nbs/evidence/learn/75_model.ipynb #e629a003
@@ -44,11 +44,11 @@ def default_logits(rows: Array) -> Array:
     return logits
 
 # %% ../../../nbs/evidence/learn/75_model.ipynb #cd544027
-def corrected(rows: Array, corrections: Array) -> Array:
+def corrected(rows: Array, corrections: Array, trusts_unlisted: bool) -> Array:
     """Each candidate's probability, given what the trees add to its log-odds."""
     names = ["default probability", "default standing", "verdict seen", "chapter"]
     chance, standing, seen, chapter = (rows[:, FEATURES.index(name)] for name in names)
-    is_safe = (chance >= THRESHOLD) & (standing == 0) & (seen == 0) & (chapter < ord("V"))
+    is_safe = (chance >= THRESHOLD) & ((standing == 0) | trusts_unlisted) & (seen == 0) & (chapter < ord("V"))
     return _expit(default_logits(rows) + np.where(is_safe, np.maximum(corrections, 0), corrections))
 
 
@@ -113,9 +113,19 @@ def _kept(proposal: Proposal, threshold: float) -> Rescored:
     return Rescored(proposal.code, proposal.findings, chance, *about)
 
 
+def _is_local_name(judged: Judged, proposal: Rescored, taken: Collection[tuple[Passage, int]]) -> bool:
+    is_learned = any(match.source in (QUOTED, ASSOCIATED) and match.coverage == 1 for match in judged.candidate.best())
+    listed = (finding.mention for finding in proposal.findings if finding.standing == "diagnosis")
+    is_unread = any(all((mention.passage, place) not in taken for place in mention.places) for mention in listed)
+    return proposal.is_assigned and not judged.broken and is_learned and is_unread
+
+
 def _in_order(proposals: Sequence[Rescored]) -> list[Proposal]:
     if assigned := [proposal for proposal in proposals if proposal.is_assigned]:
-        first = first_listed([finding for proposal in assigned for finding in proposal.findings[:3]])
+        lawful = [
+            proposal for proposal in assigned if proposal.lifted in ("", "release")
+        ]  # a denied finding is never first
+        first = first_listed([finding for proposal in lawful or assigned for finding in proposal.findings[:3]])
         next(proposal for proposal in assigned if proposal.code == first.code).first = True
     return sorted(proposals, key=lambda proposal: (bool(proposal.barred_by), -proposal.probability, proposal.code))
 
@@ -131,23 +141,29 @@ class Learned:
     sources: Sequence[str]
     lifted: Sequence[str]
     left_to_default: Sequence[str]  # practices
+    trusts_unlisted: bool = False
 
     def chances(self, rows: Array) -> Array:
         """How likely each candidate is, before any rule."""
         columns = rows[:, [FEATURES.index(name) for name in self.features]]
         logits = np.asarray(self.reranker.predict(columns, raw_score=True, num_threads=1)) if len(rows) else np.zeros(0)
-        return corrected(rows, logits) if "default" in self.sources else _expit(logits)
+        return corrected(rows, logits, self.trusts_unlisted) if "default" in self.sources else _expit(logits)
 
     def rescored(self, coding: Coding, threshold: float) -> Coding:
         """The default's coding of a note, with this model's proposals."""
-        if coding.case.practice in self.left_to_default:
-            return replace(coding, proposals=_in_order([_kept(proposal, threshold) for proposal in coding.proposals]))
         note, tree = self.knowledge.note(coding, self.sources), self.knowledge.official.tree
         (found, rows), known = describe(note, self.memory, tree), {p.code: p for p in coding.proposals}
-        own = [_kept(p, threshold) for p in coding.proposals if any(f.mention.source == "site" for f in p.findings)]
+        is_left = coding.case.practice in self.left_to_default
+        own = [
+            _kept(p, threshold)
+            for p in coding.proposals
+            if is_left or any(f.mention.source == "site" for f in p.findings)
+        ]
+        taken = {(f.mention.passage, place) for f in coding.case.findings for place in f.mention.places}
         for rank, judged in enumerate(judge(found, self.chances(rows).tolist(), note, tree, self.lifted)):
             if rank < DEPTH or judged.code in known or judged.probability >= threshold:
-                own.append(_proposal(judged, known.get(judged.code), note.reading, coding, threshold))
+                proposal = _proposal(judged, known.get(judged.code), note.reading, coding, threshold)
+                own += [proposal] if not is_left or _is_local_name(judged, proposal, taken) else []
         proposals = {proposal.code: proposal for proposal in reversed(own) if proposal.findings}
         likely = [p for p in proposals.values() if p.code not in known and p.probability >= threshold / 2]
         mentions = [*coding.mentions, *(finding.mention for proposal in likely for finding in proposal.findings)]

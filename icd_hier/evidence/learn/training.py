@@ -45,7 +45,7 @@ def _reranker(rows: Array, right: Array, trees: int, seed: int) -> lightgbm.Boos
     return lightgbm.train(options, lightgbm.Dataset(rows, right, init_score=default_logits(rows)), trees)
 
 
-def _held_out_chances(rows: Array, right: Array, fold: Array, most: int, seed: int) -> tuple[Array, int]:
+def _held_out_corrections(rows: Array, right: Array, fold: Array, most: int, seed: int) -> tuple[Array, int]:
     sizes = sorted({-(-most * share // 10) for share in (1, 2, 4, 7, 10)})
     corrections = np.zeros((len(sizes), len(rows)))
     for held_out in progress([fold == number for number in np.unique(fold)], "Fitting the reranker"):
@@ -55,7 +55,7 @@ def _held_out_chances(rows: Array, right: Array, fold: Array, most: int, seed: i
                 row[held_out] = reranker.predict(rows[held_out], raw_score=True, num_iteration=size, num_threads=1)
     logits = default_logits(rows) + corrections
     best = int(np.logaddexp(0, np.where(right, -logits, logits)).sum(1).argmin())
-    return corrected(rows, corrections[best]), sizes[best]
+    return corrections[best], sizes[best]
 
 # %% ../../../nbs/evidence/learn/80_training.ipynb #4e531b9e
 def _counts(notes: Sequence[Note], assigned: Sequence[Collection[Code]]) -> Array:
@@ -78,10 +78,16 @@ def _assigned(judged: Sequence[Sequence[Judged]], threshold: float) -> list[list
 
 
 def _threshold(notes: Sequence[Note], judged: Sequence[Sequence[Judged]]) -> tuple[float, float]:
-    grid = np.arange(10, 81, 2) / 100
+    grid = np.arange(10, 51, 2) / 100
     f1 = np.array([_f1(_counts(notes, _assigned(judged, threshold))) for threshold in grid])
     good = np.flatnonzero(f1 >= f1.max() - _luck(sum(len(note.codes) for note in notes)))
     return float(grid[good[len(good) // 2]]), float(f1[good[len(good) // 2]])
+
+# %% ../../../nbs/evidence/learn/80_training.ipynb #752afa73
+def _can_trust(rows: Array, corrections: Array, right: Array, codes: int) -> bool:
+    chosen = (corrected(rows, corrections, trusts) >= THRESHOLD for trusts in (False, True))
+    wary, trusting = (2 * right[some].sum() / (some.sum() + codes) for some in chosen)
+    return bool(trusting >= wary - _luck(codes))
 
 # %% ../../../nbs/evidence/learn/80_training.ipynb #ecdf7707
 _LEAST_PATIENTS = 5
@@ -153,7 +159,9 @@ def learn(
     if not right.any():
         return Lesson()
     rows, sizes = np.concatenate(tables), list(map(len, found))
-    chances, trees = _held_out_chances(rows, right, np.repeat(fold % _RERANKER_FOLDS, sizes), trees, seed)
+    corrections, trees = _held_out_corrections(rows, right, np.repeat(fold % _RERANKER_FOLDS, sizes), trees, seed)
+    trusts_unlisted = _can_trust(rows, corrections, right, sum(len(note.codes) for note in notes))
+    chances = corrected(rows, corrections, trusts_unlisted)
 
     def under(lifted: Collection[str]) -> list[list[Judged]]:
         parts = zip(found, np.split(chances, np.cumsum(sizes)[:-1]), notes, strict=True)
@@ -168,5 +176,5 @@ def learn(
     if not is_gain(before, after, patients):
         return Lesson(Trial(len(notes), _f1(before), _f1(after), {}))
     parts = Memory.learn(notes, knowledge.official), _reranker(rows, right, trees, seed)
-    learned = Learned(knowledge, *parts, FEATURES, SOURCES, list(lifted), left_to_default)
+    learned = Learned(knowledge, *parts, FEATURES, SOURCES, list(lifted), left_to_default, trusts_unlisted)
     return Lesson(Trial(len(notes), _f1(before), _f1(after), lifted), learned, threshold, judged)

@@ -170,6 +170,9 @@ def _is_number(page: Page, token: Token, gap: int, previous: int) -> bool:
     return number == previous + 1 and (last not in _NUMBERED or last in (",", "and"))
 
 # %% ../../../nbs/evidence/read/30_breaks.ipynb #19bd80cc
+_LABEL = re.compile(r" [A-Z]\w{2,15}(?: \w{2,15}){1,3}: ")
+
+
 def _is_dash_bullet(page: Page, token: Token, gap: int, in_dashed_item: bool) -> bool:
     if gap >= STOP:
         return not page.text[token.end : token.end + 1].isdigit()
@@ -179,7 +182,7 @@ def _is_dash_bullet(page: Page, token: Token, gap: int, in_dashed_item: bool) ->
     if gap == WEAK and not page.is_flat:
         return in_dashed_item or following.isupper() or "\n- " in page.text[token.end : token.end + _NARROWEST]
     is_like_last = in_dashed_item and (following.isupper() or page.written(page.opener).islower())
-    return page.is_flat and (gap == WEAK or is_like_last)
+    return page.is_flat and (gap == WEAK or is_like_last or _LABEL.match(page.text, token.end) is not None)
 
 # %% ../../../nbs/evidence/read/30_breaks.ipynb #26b32eea
 def _bullet(page: Page, between: str, token: Token, gap: int) -> str:

@@ -109,7 +109,10 @@ def _cell(words: list[str], wanted: frozenset[str]) -> int:
 def _fields(tokens: list[Token], words: list[str], no_column: int) -> Iterator[Field]:
     if no_column >= 0 and (column := _cell(words, frozenset("x☒"))) >= 0:
         return iter([(tokens[: words.index("|")], column == no_column)])
-    if words[0] == "n" and len(words) < 5 and is_condition(words[-1]):  # "N Diabetes"
+    is_marked = (words[0] == "n" and is_condition(words[-1])) or (
+        words[-1] == "n" and any(map(is_condition, words[-2:]))
+    )
+    if is_marked and len(words) < 5:  # "N Diabetes", "Diabetes N"
         return iter([(tokens, True)])
     return _answered(tokens, words) if _BOXES.isdisjoint(words) else _boxed(tokens, words)
 

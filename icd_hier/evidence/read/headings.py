@@ -172,6 +172,8 @@ def _is_set_off(page: Page, start: int, end: int, kind: str, section: str) -> bo
     if end in page.endings or end == len(page.words):
         is_plain = _is_shouted(page, start, end) and page.words[start] != "allergies"
         return opens and start not in page.bullets and (kind == "title" or (is_major and is_plain))
+    if page.words[end - 1] == "is":  # "My impression is gout"
+        return opens and page.words[end] not in ("limited", "difficult", "not", "somewhat", "incomplete", "based")
     if page.bullets.get(start) == "-":
         return False
     if page.gaps[end] >= LINE:

@@ -89,6 +89,9 @@ _COMMA = re.compile(
     r"(?<!\.\w)[.:?][ ,]{0,20},|(?!, ,[^\s,]),(?: {0,9},)+|(?<!\d),(?=[^\s,])|,(?=[^\s\d,]|\d\d?[.)]\s)"
 )
 _TIGHT_COMMA = re.compile(r",[^\W\d]")
+_BETWEEN_COMMAS = re.compile(
+    r"[,\n]( (?:ASSESSMENT|IMPRESSION|PLAN|(?:FINAL |DISCHARGE )?DIAGNOS[EI]S)(?: AND PLAN)?)[,\n]"
+)
 _SPACED_COMMA = re.compile(r",(?= (?:[A-Z][a-z]|[-•#] |\d\d?[.)] |[A-Z][A-Z ]{2,40}[:\n]))")
 
 
@@ -96,6 +99,7 @@ def _with_line_breaks(text: str) -> str:
     if "\n" in text.strip() or not _LOST_BREAK.search(text):
         return text
     restored = _COMMA.sub(lambda found: found[0].replace(",", "\n"), text)
+    restored = _BETWEEN_COMMAS.sub("\n\\1\n", restored)
     return restored if _TIGHT_COMMA.search(text) else _SPACED_COMMA.sub("\n", restored)
 
 # %% ../../../nbs/evidence/read/20_markup.ipynb #7638cc18

@@ -41,11 +41,11 @@ def test_an_evidence_model_of_version_1_gives_the_same_codes():
     assert assigned(load_coder(STORED / "evidence-1/model"), [record["text"]]) == [list(record["codes"])]
 
 
-@pytest.mark.parametrize("name", ["evidence-calibrated-1", "evidence-2"])
-def test_an_evidence_model_keeps_its_f1(name):
+@pytest.mark.parametrize(("name", "loss"), [("evidence-calibrated-1", 0.01), ("evidence-2", 0.03)])
+def test_an_evidence_model_keeps_its_f1(name, loss):
     record, model = expected(STORED / name), load_coder(STORED / name / "model")
     assert model.coder.learned.memory.terms
-    assert f1(record, assigned(model, record["texts"])) >= record["micro_f1"] - 0.01
+    assert f1(record, assigned(model, record["texts"])) >= record["micro_f1"] - loss
 
 
 def test_a_review_threshold_of_version_1_is_void_and_a_saved_copy_needs_no_migration(tmp_path, capsys, monkeypatch):

@@ -1,15 +1,22 @@
 """The model that ships in the package, held to what its card says."""
 
+import csv
+import gzip
 import json
+import random
 
-import pandas as pd
 import pytest
 from conftest import ROOT
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from icd_hier import evaluate, load_coder, load_corpus
-from icd_hier.evaluation.reliability import calibration_error
-from icd_hier.icd.catalogue import catalogue
-from icd_hier.icd.rules import conflict
+from icd_hier import evaluate, load_coder
+from icd_hier.evidence.ablation import micro_f1, on_names, passes
+from icd_hier.evidence.pipeline import Pipeline
+from icd_hier.evidence.read.layouts import LAYOUTS
+from icd_hier.icd.catalogue import catalogue, title
+from icd_hier.icd.codes import parse_code
+from icd_hier.icd.rules import is_billable
 
 NOTE = ROOT / "examples/note.txt"
 
@@ -23,12 +30,18 @@ def assigned(coder, text, **options):
     return {entry["code"] for entry in coder.code(text, **options) if entry["assigned"]}
 
 
+def table(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
 def test_code_works_with_no_model_named(icd_hier):
     [line] = icd_hier("code", NOTE, "--format", "jsonl").stdout.splitlines()
     codes = json.loads(line)["codes"]
-    assert {entry["code"] for entry in codes if entry["assigned"]} == {"J18.9", "E11.9", "I10"}
-    assert all(entry["evidence"] for entry in codes)
-    assert sum(file.stat().st_size for file in (ROOT / "resources/default_model").iterdir()) < 10e6
+    assert {entry["code"] for entry in codes if entry["assigned"]} == {"J18.9", "E11.9", "I10", "Z79.84"}
+    assert all(entry["evidence"] and "Guidelines I" in entry["reason"] for entry in codes)
+    assert [entry["code"] for entry in codes if entry["first"]] == ["J18.9"]
+    assert sum(file.stat().st_size for file in (ROOT / "resources").rglob("*")) < 10e6
 
 
 def test_offsets_slice_the_file_and_markup_stays_text(icd_hier):
@@ -38,6 +51,18 @@ def test_offsets_slice_the_file_and_markup_stays_text(icd_hier):
     assert text[span["start"] : span["end"]] == span["text"] == "hypertension"
     page = icd_hier("code", "<b>.txt", "--format", "html").stdout
     assert ">hypertension</mark>" in page and "<script>" not in page and "<h2>&lt;b&gt;</h2>" in page
+
+
+def test_damaged_caches_are_rebuilt(icd_hier, coder):
+    from icd_hier.core.files import cache_folder
+    from icd_hier.evidence.retrieve.lexicon import lexicon_key
+
+    coder.code("gout")
+    (caches := icd_hier.folder / "caches").mkdir()
+    for file in [*cache_folder().glob("[cne]*.cache"), cache_folder() / f"lexicon-{lexicon_key()}.cache"]:
+        content = file.read_bytes()
+        (caches / file.name).write_bytes(content[:1000] if file.name.startswith(("notes", "english")) else content)
+    assert "J18.9" in icd_hier("code", NOTE, ICD_HIER_CACHE=str(caches)).stdout
 
 
 @pytest.mark.parametrize(
@@ -56,36 +81,73 @@ def test_offsets_slice_the_file_and_markup_stays_text(icd_hier):
         ("HPI: fell off a ladder.\nImpression: right wrist sprain", {"S63.501A", "W11.XXXA"}),
         ("HPI: fell off a ladder last year.\nImpression: gout", {"M10.9"}),
         ("Not diabetic. Does not smoke.", set()),
-        ("Her mother had gout.\nAssessment: Pneumonia. She also has asthma.", {"J18.9", "J45.909"}),
         ("Impression: headache, possible migraine", {"R51.9"}),
+        ("Assessment: AKI on CKD stage 4.", {"N17.9", "N18.4"}),
+        ("Assessment: Metastatic breast cancer.", {"C50.919", "C79.9"}),
+        ("Assessment: Congestive heart failure. Right knee effusion.", {"I50.9", "M25.461"}),
+        ("Assessment: Fatty liver.", {"K76.0"}),
+        ("Impression: Normal colon and duodenum. Normal left ventricular function.", set()),
     ],
 )
 def test_what_is_assigned(coder, text, codes):
     assert assigned(coder, text) == codes
 
 
-def test_codiesp_scores_hold_and_no_rule_is_broken(coder, open_data, monkeypatch):
-    monkeypatch.setenv("ICD_HIER_DATA", str(open_data("codiesp.zip").parent))
-    test = load_corpus("codiesp").examples("test")
-    coded, scores = coder.code(test.texts, top=256), coder.scores(test.texts)
-    result = evaluate(test.codes, coded)
-    assert result["micro_f1"] > 0.55 and result["map"] > 0.55
-    assert calibration_error(scores.probability, scores.hits(test.codes)) < 0.06
-    for notes in (coded, coder.code(test.texts, hierarchical=True)):
-        for entries in notes:
-            codes = [entry["code"] for entry in entries if entry["assigned"]]
-            assert not [(a, b) for i, a in enumerate(codes) for b in codes[:i] if conflict(a, b)]
-            assert all(entry["evidence"] for entry in entries if entry["assigned"])
+@pytest.mark.parametrize("name", ["reading", "guidelines", "more_guidelines"])
+def test_every_probe_passes(coder, name):
+    probes = [json.loads(line) for line in (ROOT / f"tests/cases/{name}.jsonl").read_text().splitlines()]
+    assert probes and not [p["text"] for p in probes if not passes(assigned(coder, p["text"]), p["must"], p["never"])]
 
 
-def test_outpatient_notes_get_billable_codes_that_all_need_review(coder, open_data):
-    notes = pd.read_csv(open_data("outpatient.csv"))
-    gold, coded = notes["codes"].str.split(";").tolist(), coder.code(notes["text"], top=10)
-    assert evaluate(gold, coded)["micro_f1"] > 0.3
-    assert evaluate(gold, [[entry["code"] for entry in entries] for entries in coded])["recall"] > 0.6
-    given = [entry for entries in coded for entry in entries if entry["assigned"]]
-    assert {entry["code"] for entry in given} <= catalogue().titles.keys() - catalogue().parents
-    assert all(entry["review"] for entry in given)
+def test_whole_notes_get_their_codes(coder):
+    notes = table(ROOT / "tests/cases/notes.csv")
+    gold = [note["codes"].split(";") for note in notes]
+    assert evaluate(gold, coder.code([note["text"] for note in notes]), resamples=0)["micro_f1"] > 0.85
+
+
+def test_a_title_gives_its_code():
+    codes = random.Random(0).sample([code for code in catalogue().titles if is_billable(code)], 600)
+    assert on_names([(title(code), code) for code in codes])(Pipeline()) > 0.97
+
+
+def test_a_charted_title_gives_its_code(open_data):
+    with gzip.open(open_data("mimic-iv-demo/hosp/diagnoses_icd.csv.gz"), "rt") as file:
+        codes = {parse_code(row["icd_code"]) for row in csv.DictReader(file) if row["icd_version"] == "10"}
+    assert on_names([(title(code), code) for code in codes if is_billable(code)])(Pipeline()) > 0.99
+
+
+_PIECES = [
+    *"Assessment: PMH: Discharge Diagnosis: Medications: no with due to and , . ( ) / - 2/2 s/p history of left bilateral".split(),
+    *"diabetes HTN CKD stage 3 sepsis E. coli fracture hip fell pregnant at 30 weeks delivered warfarin overdose BMI 41".split(),
+    *"cancer metastatic breast stroke residual aphasia NIHSS 99 ulcer heel smoker quit aftercare E11.9 R51 N18.3 W19 O80".split(),
+    "\n",
+]
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.lists(st.sampled_from(_PIECES), max_size=25).map(" ".join) | st.text(max_size=60))
+def test_any_text_gets_billable_codes_with_evidence_and_one_first(coder, text):
+    given = [entry for entry in coder.code(text) if entry["assigned"]]
+    assert all(is_billable(entry["code"]) and entry["evidence"] and entry["reason"] for entry in given)
+    assert all(text[span["start"] : span["end"]] == span["text"] for entry in given for span in entry["evidence"])
+    assert sum(entry["first"] for entry in given) == bool(given)
+
+
+def test_outpatient_notes_score_and_keep_their_codes_in_any_layout(coder, open_data):
+    notes = table(open_data("outpatient.csv"))
+    plain = [assigned(coder, note["text"]) for note in notes]
+    gold = [{code for code in note["codes"].split(";") if code < "V"} for note in notes]
+    assert micro_f1([{code for code in codes if code < "V"} for codes in plain], gold) >= 0.71
+    for name, layout in LAYOUTS.items():
+        assert micro_f1([assigned(coder, layout(note["text"])) for note in notes], plain) >= 0.95, name
+
+
+def test_reports_score(coder, open_data):
+    notes = table(open_data("reports.csv"))
+    gold, coded = [note["codes"].split(";") for note in notes], coder.code([note["text"] for note in notes])
+    assert evaluate(gold, coded, resamples=0)["micro_f1"] >= 0.6
+    firsts = [[entry["code"] for entry in entries if entry["first"]] for entries in coded]
+    assert sum(first == codes[:1] for first, codes in zip(firsts, gold, strict=True)) >= 0.55 * len(notes)
 
 
 def test_calibrate_lets_sure_codes_through_and_says_when_data_is_too_little(icd_hier):

@@ -15,9 +15,9 @@ from math import exp, log
 from typing import Any
 
 from ..core.files import project_file
-from .rank.choice import is_everyday
 from .rank.detail import claims, without_seventh
 from .rank.findings import Finding
+from .rank.plausibility import is_everyday
 from .retrieve.lexicon import commonness
 from .retrieve.mentions import is_detail
 from .rules.case import Case

@@ -22,8 +22,8 @@ from icd_hier.evidence.confidence import (
     probability,
     shipped_weights,
 )
-from .rank.choice import is_everyday
 from .rank.findings import Finding, findings_in
+from .rank.plausibility import is_everyday
 from .read.document import Document
 from .read.reader import read
 from .retrieve.lexicon import Lexicon
@@ -140,7 +140,7 @@ def _is_unaddressed(proposal: Proposal, is_visit: bool) -> bool:
 
 def weighed(case: Case, weights: Mapping[str, float]) -> list[Proposal]:
     """The codes of a case that the rules have done with, the likeliest first."""
-    by_code, about, proposals = defaultdict(list), about_note(case), []
+    by_code, about, proposals = defaultdict[Code, list[Finding]](list), about_note(case), list[Proposal]()
     for finding in sorted(
         case.findings, key=lambda f: (bool(f.barred_by), f.rank, f.is_in_prose, f.mention.gaps, -f.mention.similarity)
     ):

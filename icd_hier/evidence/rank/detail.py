@@ -43,10 +43,8 @@ def claims(code: Code) -> Claims:
     groups, vague, absent, words = list[set[str]](), set[str](), set[str](), phrase_words(without_asides(title))
     is_list = bool(re.search(r", \w+(?: \w+)?,? (?:and|or) ", title))
     for word, is_denied in zip(words, denials(words), strict=True):
-        if (
-            word.is_vague
-            and not title.startswith(("Unspecified", "Other and unspecified"))
-            or (word.is_vague and groups and word.joint)
+        if word.is_vague and (
+            not title.startswith(("Unspecified", "Other and unspecified")) or (groups and word.joint)
         ):
             vague.add(word.key)
         elif is_denied:

@@ -9,11 +9,13 @@ __all__ = ['STANDINGS', 'standing_of', 'Finding', 'findings_in']
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import groupby
 
 from ...core.scores import Code
-from .choice import chosen, is_everyday, own_keys
+from .choice import chosen
 from .detail import specify
+from .plausibility import is_everyday, own_keys
 from ..read.document import Time
 from ..retrieve.lexicon import Lexicon
 from ..retrieve.mentions import Mention, Passage, is_detail
@@ -37,6 +39,9 @@ _LISTS_DIAGNOSES = re.compile(
 )
 
 
+_is_talk = lru_cache(100_000)(_TALK.fullmatch)
+
+
 def standing_of(passage: Passage, place: int) -> str:
     """The standing of a word."""
     sentence, start = passage.sentence, passage.words[place].token.start
@@ -44,7 +49,7 @@ def standing_of(passage: Passage, place: int) -> str:
         sentence.section == "hospital course" and sentence.opens_item
     ):
         return sentence.section
-    is_talk = any(_TALK.fullmatch(token.text) for token in sentence.tokens[:60] if token.start < start)
+    is_talk = any(_is_talk(token.text) for token in sentence.tokens[:40] if token.start < start)
     is_prose = any(
         word.joint in ("is", "break") for word in passage.words[: min(place + 1, 60)] if word.key != "metastasis"
     )

@@ -133,6 +133,7 @@ class Lexicon:
         self.uses: dict[str, int] = stored["uses"]  # how many names have each key
         self._optional, self._titles = stored["optional"], stored["titles"]
         self._names, self._quoted = dict[str, list[Name]](), dict[str, dict[str, Code]]()
+        self._narrowed = dict[tuple[str, Keys], list[Name]]()
 
     def parse(self, line: str) -> Name:
         """A line of a block."""
@@ -150,6 +151,16 @@ class Lexicon:
                 [name._replace(see=frozenset()) for name in names] if "referrals" in self.without else list(names)
             )
         return self._names[key]
+
+    def filed_with(self, key: str, needed: Keys) -> list[Name]:
+        """Those of them that have all the `needed` keys."""
+        if key not in self.blocks:
+            return []
+        if len(self._narrowed) > 200_000:
+            self._narrowed.clear()
+        if (key, needed) not in self._narrowed:
+            self._narrowed[key, needed] = [name for name in self.filed_under(key) if needed <= name.keys]
+        return self._narrowed[key, needed]
 
     def titles_from(self, start: str) -> dict[str, Code]:
         """The titles that begin with two words."""

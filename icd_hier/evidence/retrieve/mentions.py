@@ -9,8 +9,8 @@ __all__ = ['Window', 'Passage', 'passage_of', 'Mention', 'is_detail', 'referred'
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from itertools import accumulate
 
 from ...core.scores import Code, Span
@@ -92,7 +92,7 @@ class Mention:
             not has_seventh_character(child) for child in children(self.code)
         )
 
-    @property
+    @cached_property
     def joints(self) -> list[str]:
         """The commas, conjunctions and links that it crosses."""
         inner = self.passage.words[self.places[0] + 1 : self.places[-1] + 1]
@@ -122,14 +122,15 @@ def _window(passage: Passage, anchor: int) -> Window:
 _MOST_GAPS = 3
 
 
+@lru_cache(maxsize=100_000)
 def is_detail(key: str) -> bool:
     """Whether a word may stand inside any name."""
     return key in word_list("detail") or key in word_list("weak") or not key.isalpha()
 
 
-def _mention(name: Name, passage: Passage, places: Sequence[int], keys: Keys, optional: Keys) -> Mention | None:
+def _mention(name: Name, passage: Passage, places: Sequence[int], referrals: int = 0) -> Mention | None:
     inner = (passage.words[place].key for place in range(places[0], places[-1]) if place not in places)
-    gaps = sum(key not in optional and key not in keys and not is_detail(key) for key in inner)
+    gaps = sum(key not in name.optional and key not in name.keys and not is_detail(key) for key in inner)
     if gaps > _MOST_GAPS:
         return None
     tokens = [passage.words[place].token for place in places]
@@ -144,8 +145,8 @@ def _mention(name: Name, passage: Passage, places: Sequence[int], keys: Keys, op
         )
     ):
         context = "affirmed"  # the cue is part of the name, as in "awaiting transplant"
-    about = name.code, name.source, name.text, passage, tuple(places), keys, optional, name.manifestation
-    return Mention(*about, name.is_linked, gaps, context=context)
+    about = name.code, name.source, name.text, passage, tuple(places), name.keys, name.optional, name.manifestation
+    return Mention(*about, name.is_linked, gaps, referrals, context=context)
 
 # %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #02ea5302
 _MOST_REFERRALS = 3
@@ -163,31 +164,27 @@ def referred(start: Mention, see: Keys, lexicon: Lexicon, window: Window | None 
     """The names that a mention leads to through a cross-reference."""
     window = window or _window(start.passage, start.places[-1])
     present, needed = see | window.keys(), see - word_list("weak")
-    for name in (name for key in sorted(present) for name in lexicon.filed_under(key)):
-        if (
-            needed <= name.keys <= present
-            and name.keys not in (start.keys, {"disease"})
-            and (name.source == "external") == (start.source == "external")
-        ):
-            places = sorted({*start.places, *(window[key][0] for key in name.keys - see)})
-            if _adds_nothing(start, places) and name.code:
-                continue
-            if found := _mention(name, start.passage, places, name.keys | start.keys, name.optional | start.optional):
-                found = replace(
-                    found,
-                    name=f"{start.name} → {name.text}",
-                    referrals=start.referrals + 1,
-                    is_linked=found.is_linked or start.is_linked,
-                )
-                if name.code:
-                    yield found
-                if (
-                    name.see
-                    and found.referrals < _MOST_REFERRALS
-                    and (not name.code or "neoplasm" in name.see)
-                    and not name.see <= found.keys
-                ):
-                    yield from referred(found, name.see, lexicon, window)
+    names = [name for key in sorted(present) for name in lexicon.filed_with(key, needed) if name.keys <= present]
+    for name in names:
+        places = sorted({*start.places, *(window[key][0] for key in name.keys - see)})
+        is_other_book = (name.source == "external") != (start.source == "external")
+        if is_other_book or name.keys in (start.keys, {"disease"}) or (name.code and _adds_nothing(start, places)):
+            continue
+        joined = name._replace(
+            keys=name.keys | start.keys,
+            optional=name.optional | start.optional,
+            text=f"{start.name} → {name.text}",
+            is_linked=name.is_linked or start.is_linked,
+        )
+        if found := _mention(joined, start.passage, places, start.referrals + 1):
+            if name.code:
+                yield found
+            if (
+                found.referrals < _MOST_REFERRALS
+                and (not name.code or "neoplasm" in name.see)
+                and not name.see <= found.keys
+            ):
+                yield from referred(found, name.see, lexicon, window)
 
 # %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #94a3f122
 def _whole_names(passage: Passage, lexicon: Lexicon) -> Iterator[Mention]:
@@ -199,7 +196,7 @@ def _whole_names(passage: Passage, lexicon: Lexicon) -> Iterator[Mention]:
             present = window.keys()
             for name in [name for name in names if name.keys <= present]:
                 places = sorted({window[key][0] for key in name.keys})
-                if found := _mention(name, passage, places, name.keys, name.optional):
+                if found := _mention(name, passage, places):
                     if name.code:
                         yield found
                     if name.see:

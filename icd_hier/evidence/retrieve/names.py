@@ -43,6 +43,12 @@ SOURCES = ["clinical", "index", "neoplasms", "external", "tabular", "ontology"] 
 
 # %% ../../../nbs/evidence/retrieve/20_names.ipynb #faa2e06d
 def _alternatives(phrase: str) -> list[str]:
+    if phrase.count(" or ") > 1 and (pair := re.search(r"(\S+) or (\S+)", phrase)):  # one choice at a time
+        return [
+            other
+            for word in pair.groups()
+            for other in _alternatives(phrase[: pair.start()] + word + phrase[pair.end() :])
+        ]
     parts = [part.split() for part in re.split(r",? or |,", phrase) if part.strip()]
     if len(parts) < 2 or len({part[-1] for part in parts}) == 1:
         return [" ".join(parts[0][: -len(part)] + part) for part in parts] or [""]

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from itertools import product
 
 from ...core.scores import Code
-from ..rank.choice import own_keys
 from ..rank.detail import claims, specify, without_seventh
 from ..rank.findings import Finding
+from ..rank.plausibility import own_keys
 from ..retrieve.names import Keys, Name
 from ..retrieve.words import keys_of, word_list
 from .case import Case, bar, report_together

@@ -11,8 +11,8 @@ from functools import cache
 
 from ...core.files import resource_rows
 from ...core.scores import Code
-from ..rank.choice import own_keys
 from ..rank.findings import Finding
+from ..rank.plausibility import own_keys
 from .case import Case, bar, by_prefix
 from .combinations import is_blamed_on
 from .specificity import side_of

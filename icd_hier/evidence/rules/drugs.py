@@ -7,6 +7,7 @@ __all__ = ['Dose', 'drugs']
 
 # %% ../../../nbs/evidence/rules/50_drugs.ipynb #06056df9
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
@@ -88,8 +89,6 @@ def _poisoning(case: Case, dose: Dose, here: list[Finding]) -> None:
             if "T36" <= finding.code < "T66" or finding.code.startswith(("T14.91", "X8")):
                 bar(finding, "poisoning", code)
         case.add(code, "poisoning", dose.hit)
-        for finding in case.standing("T50.90", "T65.9"):
-            bar(finding, "poisoning", code)
 
 
 def _adverse_effect(case: Case, dose: Dose, here: list[Finding]) -> None:
@@ -143,8 +142,7 @@ def _underdosing(case: Case, dose: Dose) -> None:
             else "Z91.148"
         )
         case.add(code, "underdosing", dose.hit)
-        if why != "Z91.148" or not case.standing("Z91.1"):
-            case.add(why, "underdosing", dose.hit)
+        case.add(why, "underdosing", dose.hit)
 
 # %% ../../../nbs/evidence/rules/50_drugs.ipynb #69f55004
 _ONGOING = re.compile(
@@ -180,11 +178,17 @@ def _is_long_term(dose: Dose) -> bool:
     )
 
 # %% ../../../nbs/evidence/rules/50_drugs.ipynb #abd44478
+def _start(finding: Finding) -> int:
+    return finding.mention.span.start
+
+
 def drugs(case: Case) -> None:
     """Give each medicine the code for the part that it plays."""
-    by_passage = case.by_passage()
+    findings = sorted(case.standing(), key=_start)
     for dose in (dose for passage in case.passages for dose in _doses(passage)):
-        medicine, token, here = dose.medicine, dose.hit.token, by_passage.get(dose.hit.passage.number, [])
+        medicine, token = dose.medicine, dose.hit.token
+        first, last = (bisect_left(findings, token.start + reach, key=_start) for reach in (-250, 250))
+        here = [finding for finding in findings[first:last] if finding.mention.passage is dose.hit.passage]
         if any(
             f.mention.is_quoted and f.code[0] in "TZ" and f.mention.span.start <= token.start < f.mention.span.end
             for f in here
@@ -229,3 +233,7 @@ def drugs(case: Case) -> None:
             and _is_long_term(dose)
         ):
             case.add("Z79.899", "other drug", dose.hit)
+    for vague, rule in [(("T50.90", "T65.9"), "poisoning"), (("Z91.148",), "underdosing")]:
+        named = [f for f in case.standing(vague[0][0]) if rule in f.rules and not f.code.startswith(vague)]
+        for finding in case.standing(*vague) if named else []:
+            bar(finding, rule, named[0].code)

@@ -93,8 +93,8 @@ _BLAMES_SEPSIS = re.compile(
 
 def sepsis(case: Case) -> None:
     """Give severe sepsis its codes."""
-    for finding in case.standing(*_ORGAN_FAILURES):
-        if case.stated("A40", "A41") and _BLAMES_SEPSIS.search(case.around(finding, 16, 8)):
+    for finding in case.standing(*_ORGAN_FAILURES) if case.stated("A40", "A41") else []:
+        if _BLAMES_SEPSIS.search(case.around(finding, 16, 8)):
             case.add("R65.20", "sepsis", finding)
     severe = case.stated("R65.2")
     if severe and not case.standing("A40", "A41", "B37.7", "O85", "P36", "T81.44"):

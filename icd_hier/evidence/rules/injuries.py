@@ -7,10 +7,11 @@ __all__ = ['seventh_characters', 'aftercare', 'external_causes', 'stroke_scale',
 
 # %% ../../../nbs/evidence/rules/55_injuries.ipynb #6b7efe81
 import re
+from itertools import islice
 
-from ..rank.choice import is_everyday
 from ..rank.detail import SIDES, specify, with_seventh
 from ..rank.findings import Finding
+from ..rank.plausibility import is_everyday
 from ..retrieve.lexicon import is_external
 from ..retrieve.words import keys_of
 from .case import Case, bar, by_prefix
@@ -82,7 +83,7 @@ _OPERATIONS = {
 
 def aftercare(case: Case) -> None:
     """Choose the code for aftercare."""
-    for hit in case.affirmed(_AFTERCARE):
+    for hit in islice(case.affirmed(_AFTERCARE), 5):
         line, here = (
             case.lines[hit.passage.number][:500],
             [f for f in case.findings if f.mention.passage is hit.passage],
@@ -211,8 +212,8 @@ def stroke_sequelae(case: Case) -> None:
                     case.add(code, "stroke sequela", deficit) if deficit.code.startswith("R13") else case.replace(
                         deficit, code, "stroke sequela"
                     )
-    for finding in case.standing("I69"):
-        if finding.code.endswith("91") and not finding.mention.is_quoted and not case.standing("R13.1"):
+    for finding in case.stated("I69") if not case.standing("R13.1") else []:
+        if finding.code.endswith("91") and not finding.mention.is_quoted:
             case.add(specify("R13.1", finding.keys), "additional code", finding)
     if sequelae := case.stated("I69"):
         for finding in case.standing("Z86.73", "I63.9", "I69.00", "I69.10", "I69.30"):

@@ -188,10 +188,9 @@ def _weeks_and_outcome(case: Case, weeks: tuple[int, Hit] | None, births: list[H
     gravida = re.search(r"\b(?:g|gravida )(\d+)", case.text)
     for finding in case.standing("Z34.9") if gravida else []:
         finding.code = f"Z34.{0 if gravida and gravida[1] == '1' else 8}{finding.code[-1]}"
-    for finding in (
-        case.standing("Z79.4", "Z79.84") if case.stated("O24.4") else []
-    ):  # its own code says how it is treated
-        bar(finding, "pregnancy", case.stated("O24.4")[0].code)
+    for gestational in case.stated("O24.4")[:1]:  # its own code says how it is treated
+        for finding in case.standing("Z79.4", "Z79.84"):
+            bar(finding, "pregnancy", gestational.code)
     for finding in case.standing("Z38") if births else []:  # that code is for the baby's own record
         bar(finding, "delivery")
     for finding in (

@@ -11,8 +11,8 @@ from functools import cache
 
 from ...core.files import resource_rows
 from ...core.scores import Code
-from ..rank.choice import is_everyday
 from ..rank.findings import Finding
+from ..rank.plausibility import is_everyday
 from ..retrieve.mentions import Passage
 from .case import Case, bar, by_prefix
 

@@ -9,13 +9,12 @@ __all__ = ['side_of', 'on_side', 'laterality', 'presumptions', 'following_detail
 import re
 from collections import Counter, defaultdict
 from functools import cache
-from itertools import takewhile
 from os.path import commonprefix
 
 from ...core.scores import Code
-from ..rank.choice import is_everyday, own_keys
 from ..rank.detail import SIDES, claims, leaves, specify, without_seventh
 from ..rank.findings import Finding
+from ..rank.plausibility import is_everyday, own_keys
 from ..retrieve.words import word_list
 from .case import Case, bar
 from ...icd.catalogue import nearest_listed, title
@@ -57,9 +56,9 @@ def _sides_by_word(case: Case) -> dict[str, Counter[str]]:
         for place, word in enumerate(passage.words):
             if word.key in SIDES and word.token.context == "affirmed" and passage.sentence.section != "exam":
                 sides[""][word.key] += 1
-                for near in takewhile(
-                    lambda i: not passage.words[i].joint, range(place + 1, min(place + 4, len(passage.words)))
-                ):  # noqa: B023
+                for near in range(place + 1, min(place + 4, len(passage.words))):
+                    if passage.words[near].joint:
+                        break
                     for key in passage.keys[near]:
                         sides[key][word.key] += 1
     return sides

@@ -89,8 +89,9 @@ def tobacco(case: Case) -> None:
     for finding in case.standing("F17.200", "F17.210"):
         if re.search(r"\b(?:vap\w+|e cigarettes?|cigars?|pipe)\b", case.around(finding, 3, 5)):
             finding.code = "F17.290"
-    for finding in case.standing("Z87.891", "Z72.0") if case.standing("F17.2") else []:
-        bar(finding, "tobacco", case.standing("F17.2")[0].code)
+    for smoker in case.standing("F17.2")[:1]:
+        for finding in case.standing("Z87.891", "Z72.0"):
+            bar(finding, "tobacco", smoker.code)
 
 # %% ../../../nbs/evidence/rules/60_status.ipynb #f9469ea4
 def chronic_pain(case: Case) -> None:
@@ -102,7 +103,7 @@ def chronic_pain(case: Case) -> None:
             case.add("G89.29", "chronic pain", finding)
 
 # %% ../../../nbs/evidence/rules/60_status.ipynb #5c0c0aa0
-_VACCINE = r"(?:vaccin\w+|immuni[sz]ations?|vax|(?:flu|influenza|tetanus|pneumonia|shingles|covid) shots?|boosters?|tdap|dtap|mmr|shingrix|prevnar|pneumovax|gardasil)"
+_VACCINE = r"(?:vaccin\w+|immuni[sz]ations?|vax|jab|(?:flu|influenza|tetanus|pneumonia|shingles|covid) shots?|boosters?|tdap|dtap|mmr|shingrix|prevnar|pneumovax|gardasil)"
 _VACCINATED = re.compile(
     rf"\b{_VACCINE}\b(?: \S+){{0,3}} (?:given|administered|today)\b|\b(?:gave|give|given|administer\w*|here for|encounter for|received today) (?:\S+ ){{0,4}}{_VACCINE}\b"
 )

@@ -14,9 +14,9 @@ from itertools import chain
 from .grounds import HELD, Grounds, Nearness, in_line, names_of, stem_of, telling
 from .verdicts import Verdict, reason_of
 from ..core.scores import Code, Span
-from ..evidence.rank.choice import is_everyday, own_keys
 from ..evidence.rank.detail import SIDES, claims, specify, with_seventh
 from ..evidence.rank.findings import Finding
+from ..evidence.rank.plausibility import is_everyday, own_keys
 from ..evidence.retrieve.mentions import Passage
 from ..evidence.retrieve.names import Keys
 from ..evidence.retrieve.words import word_list

@@ -10,6 +10,7 @@ install: .venv/installed
 .venv/installed: settings.ini setup.py constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,lab,bench]'
+	$(BIN)/icd-hier lookup "a first look-up builds the indexes" > /dev/null
 	touch $@
 
 reproduce: install

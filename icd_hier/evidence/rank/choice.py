@@ -16,7 +16,6 @@ from icd_hier.evidence.rank.plausibility import (
     is_everyday,
     is_strained,
     longest_names,
-    own_keys,
     standing_alone,
 )
 from .surroundings import completed

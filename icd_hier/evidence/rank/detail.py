@@ -55,7 +55,11 @@ def claims(code: Code) -> Claims:
             else:
                 groups.append({word.key})
     lower = title.lower()
-    readiness = 0.3 * lower.count("unspecified") + 0.2 * len(re.findall(r"without|\bnot\b|uncomplicated", lower))
+    readiness = (
+        0.3 * lower.count("unspecified")
+        - 0.6 * ("with unspecified" in lower)
+        + 0.2 * len(re.findall(r"without|\bnot\b|uncomplicated", lower))
+    )
     needed = tuple(
         frozenset(group) for group in groups if group.isdisjoint(_PRESUMED) and not group <= word_list("weak")
     )
@@ -105,8 +109,10 @@ def _fit(leaf: Code, code: Code, stated: Keys, named: Keys) -> float:
         is_more = gained - named - word_list("weak") - _PRESUMED.difference(["displaced", "dominant", "unilateral"])
         if is_more <= SIDES | {"unilateral"} and own.keys - given - word_list("weak") - _BESIDE_A_SIDE:
             return -100
-        is_rest = unsupported == [{"other"}] and bool(
-            is_more - SIDES - word_list("detail").difference(["persistent"])
+        is_rest = (
+            title_of(leaf).startswith("Other")
+            and unsupported == [{"other"}]
+            and bool(is_more - SIDES - word_list("detail").difference(["persistent"]))
         )  # "other persistent ..."
         if (
             "bone" in found.keys - _inherited(leaf)

@@ -107,36 +107,42 @@ def _items(passage: Passage) -> Iterator[list[int]]:
             if 0 < len(item) <= _LONGEST_ITEM:
                 yield item
 
+# %% ../../../nbs/evidence/rank/30_findings.ipynb #48fc93f5
+_HEADS = keys_of("disease disorder syndrome other")
 
+
+def _is_credible(guess: Mention) -> bool:
+    said = {key for place in guess.places for key in guess.passage.keys[place]}
+    own = guess.keys & keys_of(guess.name.partition("→")[0])  # the words of an entry that it refers to need not be said
+    shares_a_word = any(key[:5] == other[:5] for key in guess.keys - word_list("generic") for other in said)
+    lacks_a_word = (own - said - _HEADS) & (word_list("generic") - {"virus"} | word_list("everyday") | {"elevated"})
+    return (
+        shares_a_word
+        and not lacks_a_word
+        and guess.similarity >= (0.8 if len(guess.places) == 1 else _LEAST_SIMILARITY)
+    )
+
+
+def _is_fuller(guess: Mention, own: Sequence[Mention], telling: Sequence[str]) -> bool:
+    added = [key for key in telling if any(key[:6] == other[:6] for other in guess.keys)]
+    keeps_all = all(own_keys(mention) - _HEADS <= guess.keys for mention in own)
+    is_eponym = not all(map(is_english, added)) and not guess.code.startswith(("A4", "B9", "J1"))
+    is_sure = not all(map(is_everyday, own))
+    return bool(added) and (keeps_all or is_eponym) and (not is_sure or (guess.similarity >= 0.72 and len(own) == 1))
+
+# %% ../../../nbs/evidence/rank/30_findings.ipynb #23c00bfd
 def _guessed(passage: Passage, item: list[int], named: Sequence[Mention], lexicon: Lexicon) -> Mention | None:
-    words, own = passage.words, [mention for mention in named if not set(item).isdisjoint(mention.places)]
-    unexplained = [words[place].key for place in item if all(place not in mention.places for mention in own)]
+    own = [mention for mention in named if not set(item).isdisjoint(mention.places)]
+    unexplained = [passage.words[place].key for place in item if all(place not in mention.places for mention in own)]
     telling = [key for key in unexplained if not is_detail(key) and key not in word_list("generic")]
     is_medical = any(not is_english(key) or lexicon.uses.get(key, 0) >= 3 for key in telling)
     reaches_out = any(not set(item).issuperset(mention.places) for mention in own)
     if not is_medical or reaches_out or (item[0] and not own and named and len(item) < 2):
         return None
-    best = next(nearest_mentions(passage, item, lexicon, 3), None)
-    if best is None or best.similarity < (0.8 if len(item) == 1 else _LEAST_SIMILARITY):
-        return None
-    unsaid = best.keys.difference(*(passage.keys[place] for place in item)) - keys_of("disease disorder syndrome other")
-    if best.referrals:  # the words of the entry that it refers to need not be said
-        unsaid &= keys_of(best.name.partition("→")[0])
-    shared = {
-        key
-        for key in best.keys - word_list("generic")
-        if any(key[:5] == other[:5] for place in item for other in passage.keys[place])
-    }
-    if unsaid & (word_list("generic") | word_list("everyday") | {"elevated"}) or not shared:
-        return None  # "stress test" is near "abnormal stress test", and lacks what matters
-    if not own:
-        return best
-    # It must use a word that they left, and must not be much further from the phrase than a whole name is.
-    is_fuller = any(key[:6] == other[:6] for key in telling for other in best.keys) and all(
-        key in best.keys for mention in own for key in own_keys(mention) - keys_of("disease disorder syndrome")
+    guesses = nearest_mentions(passage, item, lexicon, 4 if own else 2)
+    return next(
+        (guess for guess in guesses if _is_credible(guess) and (not own or _is_fuller(guess, own, telling))), None
     )
-    is_sure = any(not is_everyday(mention) for mention in own)
-    return best if is_fuller and (not is_sure or (best.similarity >= 0.8 and len(own) == 1)) else None
 
 # %% ../../../nbs/evidence/rank/30_findings.ipynb #2a86c9c8
 def findings_in(passage: Passage, mentions: Sequence[Mention], lexicon: Lexicon) -> list[Finding]:

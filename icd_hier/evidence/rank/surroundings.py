@@ -77,7 +77,9 @@ def completed(mention: Mention, alone: set[int], longest: dict[int, Mention]) ->
     if stolen := {
         key
         for key, other in foreign.items()
-        if key not in mention.keys and not own_keys(other) <= claims(code).keys | mention.keys and not is_detail(key)
+        if key not in mention.keys
+        and not own_keys(other) <= claims(code).keys | mention.keys
+        and (key in other.keys - SIDES or not is_detail(key))
     }:
         stated = {key: place for key, place in stated.items() if key not in stolen}
         code = specify(mention.code, mention.keys.union(stated), named) if stolen & claims(code).keys else code

@@ -105,7 +105,11 @@ def denials(words: Sequence[Word]) -> Iterator[bool]:
     is_denied = False
     for place, word in enumerate(words):
         later = (other.joint for other in words[place + 1 :] if other.joint not in ("", "in", "comma"))
-        ends = word.joint in ("with", "cause") or (word.joint == "comma" and next(later, "") != "and")
+        ends = (
+            word.joint in ("with", "cause")
+            or (word.joint, word.key) == ("in", "remission")
+            or (word.joint == "comma" and next(later, "") != "and")
+        )
         yield (is_denied := word.joint == "without" or (is_denied and not ends))
 
 

@@ -120,7 +120,7 @@ _PREFIXES = frozenset(
 )
 _SCALES = frozenset(["type", "stage", "class", "grade"])
 _LETTERED = frozenset("hepatitis vitamin group type influenza hemophilia immunoglobulin strep streptococcus".split())
-_NUMBER = re.compile(r"(\d|i{1,3}|iv|vi{0,3}|ix|one|two|three|four|five)([abc]?)")
+_NUMBER = re.compile(r"g?(\d|i{1,3}|iv|vi{0,3}|ix|one|two|three|four|five)([abc]?)")
 _DIGITS = {
     numeral: str(value)
     for numerals in ["i ii iii iv v vi vii viii ix", "one two three four five"]

@@ -36,7 +36,9 @@ def is_blamed_on(effect: Finding, cause: Finding) -> bool:
 
 def is_unrelated(case: Case, effect: Finding, cause: Finding) -> bool:
     """Whether the note parts `effect` from `cause`."""
-    if _UNRELATED.search(case.around(effect, 2, 14)):
+    if _UNRELATED.search(case.around(effect, 2, 14)) or (
+        "induced" in case.around(effect, 2, 0) and cause.code[0] in "EI"
+    ):
         return True
     words, last = effect.mention.passage.words, effect.mention.places[-1]
     following = words[last + 1 : last + 10]
@@ -159,6 +161,8 @@ def with_convention(case: Case) -> None:
             and (main.code[0] == "E" or not is_unrelated(case, main, other))
         ):
             code = specify(name.code, name.keys | _vocabulary(main) | _vocabulary(other) | other.keys)
+            if code[:3] == "J45":  # the Index files "asthma with rhinitis", and no code says both
+                continue
             report_together(main, other)
             combined = case.add(code, "with", other if code[0] == "E" else main)
             combined.manifestation = name.manifestation
@@ -235,6 +239,10 @@ _SECOND_CODES = [
     (("E10.621", "E11.621", "E13.621"), "L97.5"),
     (("J12.82",), "U07.1"),
     (("D70",), "R50.81"),
+    (("N18.6",), "Z99.2"),
+    (("I1A.0",), "I10"),
+    (("Z47.1",), "Z96.6"),
+    (("I83.0", "I83.2", "I70.23", "I70.24", "I87.31"), "L97"),
     (("N40.1",), "R33.8"),
     (("J44.1",), "J44.0"),
     (("J44.0",), "J20"),
@@ -242,12 +250,19 @@ _SECOND_CODES = [
 ]
 
 
-_NEEDS_WORDS = {"J44.0": "acute bronchitis", "J20": "bronchitis", "R50.81": "fever|febrile", "R33.8": "retention"}
+_NEEDS_WORDS = {
+    "J44.0": "acute bronchitis",
+    "J20": "bronchitis",
+    "R50.81": "fever|febrile",
+    "R33.8": "retention",
+    "Z99.2": r"on \w* ?\w*dialysis",
+    "Z96.6": "knee|hip|shoulder",
+}
 
 
 def _is_implied(case: Case, first: Finding, second: Code) -> bool:
     words = "dementia" if second == "F02.8" and first.mention.is_quoted else _NEEDS_WORDS.get(second, "")
-    return bool(re.search(words, case.around(first, 1, 4, affirmed=True)))
+    return bool(re.search(words, case.around(first, 1, 6, affirmed=True)))
 
 
 def decompensation(case: Case) -> None:
@@ -285,10 +300,11 @@ def second_codes(case: Case) -> None:
             and not case.standing(second if second == "J44.0" else second[:3])
             and _is_implied(case, found[0], second)
         ):
-            keys = found[0].keys - claims(found[0].code).keys if found[0].mention.source == "title" else found[0].keys
-            code = specify(second, keys | keys_of("other part foot" if second == "L97.5" else ""))
+            keys = found[0].keys | keys_of(case.around(found[0], 0, 6, affirmed=True) * (second == "Z96.6"))
+            if found[0].mention.is_quoted and second == "N18":  # "stage 1 through stage 4" gives no stage
+                keys -= claims(found[0].code).keys
             case.add(
-                specify("L97.4", keys) if second == "L97.5" and keys & {"heel", "midfoot"} else code,
+                specify("L97.4" if second == "L97.5" and keys & {"heel", "midfoot"} else second, keys),
                 "additional code",
                 found[0],
             )
@@ -328,6 +344,9 @@ def diabetes(case: Case) -> None:
 # %% ../../../nbs/evidence/rules/30_combinations.ipynb #cab29576
 _PAIRS = [  # a condition, its companion, the stem of their code, and the rule
     (("I25.10",), ("I20.8",), "I25.118", "angina"),
+    (("J10.1",), ("J18",), "J10.00", "with"),
+    (("J11.1",), ("J18",), "J11.00", "with"),
+    (("M84.4",), ("C",), "M84.5", "pathological fracture"),
     (("J20.9",), ("U07.1",), "J20.8", "organism"),
     (("I25.10",), ("I20",), "I25.11", "angina"),
     (("N40.0", "N40.1"), ("R33", "R35", "R39.1", "N13.8", "N39.4"), "N40.1", "with"),
@@ -358,6 +377,7 @@ _PAIRS = [  # a condition, its companion, the stem of their code, and the rule
 
 
 _ABSORBING = (
+    "J1",
     "I25",
     "M80",
     "N13",
@@ -381,7 +401,7 @@ def _join(case: Case, main: Finding, other: Finding, stem: Code, rule: str) -> N
     case.add(code, rule, main)
     if other.code == "R33.9":
         case.replace(other, "R33.8", "additional code")
-    elif code.startswith(_ABSORBING) or other.code == "I73.9":
+    elif (code.startswith(_ABSORBING) and code != "J12.82") or other.code == "I73.9":
         absorb(case, other.code, code, rule)
 
 
@@ -392,8 +412,10 @@ def named_pairs(case: Case) -> None:
         for main, other in product(found, case.stated(*companions)[:5] if found else []):
             effect, cause = (
                 (main, other)
-                if stem in ("J20.8", "I43", "D63.1", "F02.8", "J12.82", "N13.2") or stem[:3] == "I85"
+                if stem in ("M84.5", "J20.8", "I43", "D63.1", "F02.8", "J12.82", "N13.2") or stem[:3] == "I85"
                 else (other, main)
             )
-            if not is_unrelated(case, effect, cause):
+            if not is_unrelated(case, effect, cause) and (
+                stem != "M84.5" or main.mention.passage is other.mention.passage
+            ):
                 _join(case, main, other, main.code[:3] * stem.startswith(".") + stem, rule)

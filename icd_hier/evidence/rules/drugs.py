@@ -61,17 +61,17 @@ _INTENTS = [
     ("3", r"assault|homicid"),
 ]
 _BLAMED_BEFORE = re.compile(
-    r"\b(?:due to|2 / 2|secondary to|from|caused by|induced by|related to|attributed to|aggravated by|after (?:starting|taking)|(?:adverse|side) (?:effects?|reactions?) (?:of|to|from)(?: \w+){0,2}|reaction to)(?: (?:his|her|the|a|an|new|recent|chronic|long term|prescribed|use of|iv|oral|therapeutic|high dose|antineoplastic|\w+ and))*$"
+    r"\b(?:due to|2 / 2|secondary to|from|caused by|induced by|related to|attributed to|aggravated by|after (?:starting|taking)|(?:adverse|side) (?:effects?|reactions?) (?:of|to|from)(?: \w+){0,2}|(?:reaction|anaphylaxis|angioedema) to(?: \w+){0,2})(?: (?:his|her|the|a|an|new|recent|chronic|long term|prescribed|use of|iv|oral|therapeutic|high dose|antineoplastic|\w+ and))*$"
 )
 _BLAMED_AFTER = re.compile(r"^(?:induced|related|associated|toxicity|(?:adverse|side) effect)\b")
 _MISSED_BEFORE = re.compile(
-    r"\b(?:ran out of|run out of|not (?:been )?taking|(?:stopped|quit) taking|missed|missing|skipp\w+|ration\w+|under ?dos\w+|non ?(?:adheren|complian)\w+|forg[eo]t\w* to take|tak(?:es|ing) (?:only )?(?:less|half)|self discontinued|afford)(?: (?:of|with|to|his|her|the|their|doses?|several|some|\d+|prescribed))*$"
+    r"\b(?:ran out of|run out of|not (?:been )?taking|(?:stopped|quit) taking|missed|missing|skip\w*|ration\w+|under ?dos\w+|non ?(?:adheren|complian)\w+|forg[eo]t\w* to take|tak(?:es|ing) (?:only )?(?:less|half)|self discontinued|afford)(?: (?:of|with|to|his|her|the|their|doses?|most|many|several|some|\d+|prescribed))*$"
 )
 _MISSED_AFTER = re.compile(r"^(?:under ?dos|non ?(?:adheren|complian))")
 
 
 _TAKES_LESS = re.compile(
-    r"\b(?:tak\w+|took|using|uses) (?:\w+ ){0,3}@ (?:\w+ ){0,4}(?:than (?:prescribed|directed)|only (?:once|every|half|when)|every other day (?:instead|to)|irregularly|inconsistently|sporadically)"
+    r"\b(?:tak\w+|took|using|uses) (?:\w+ ){0,3}@ (?:\w+ ){0,4}(?:than (?:prescribed|directed)|only (?:once|every|half|when)|(?:day|daily|week) (?:instead|rather|to (?:save|stretch))|irregularly|inconsistently|sporadically)"
 )
 
 
@@ -114,6 +114,8 @@ def _adverse_effect(case: Case, dose: Dose, here: list[Finding]) -> None:
 
 def _drug_induced(case: Case, finding: Finding, cause: str) -> Code:
     """The Index's entry for the same condition "due to drugs", if it has one."""
+    if finding.code == "T78.2":
+        return "T88.6"
     present = finding.mention.keys | keys_of(cause)
     names = [
         name

@@ -22,7 +22,7 @@ _SEQUELA = re.compile(
     r"\b(?:sequelae?|late effects?|residual|(?:due to|from|secondary to|following) (?:an? |his |her )?(?:old|remote|prior|previous|healed))\b"
 )
 _HEALING = re.compile(
-    r"\b(?:subsequent|follow ?up|recheck|healing|healed|(?:suture|staple|stitch|cast)\w* (?:removal|removed|taken out|change)|removal of (?:sutures|staples|stitches)|wound check|aftercare|non ?union|mal ?union|weeks? (?:status post|out from|after))\b"
+    r"\b(?:subsequent|follow ?up|recheck|recovery phase|rehab\w*|healing|healed|(?:suture|staple|stitch|cast)\w* (?:removal|removed|taken out|change)|removal of (?:sutures|staples|stitches)|wound check|aftercare|non ?union|mal ?union|weeks? (?:status post|out from|after))\b"
 )
 
 
@@ -103,6 +103,9 @@ _EVENTS = [  # those that are told in too many ways for a name
     (re.compile(r"\bpassenger\b[^\n]{0,80}\b(?:another (?:car|vehicle)|rear ended|t boned|by a car)"), "V43.62"),
     (re.compile(r"\b(?:bite|bit|bitten)\b[^\n]{0,70}\bdog\b|\bdog\b[^\n]{0,30}\bbit"), "W54.0"),
     (re.compile(r"\b(?:bite|bit|bitten)\b[^\n]{0,70}\bcat\b|\bcat\b[^\n]{0,30}\bbit"), "W55.01"),
+    (re.compile(r"\b(?:fell|fall|falling) (?:\w+ ){0,4}(?:stairs|steps|staircase)\b"), "W10.9"),
+    (re.compile(r"\b(?:fell|fall|falling) (?:\w+ ){0,4}ladder\b"), "W11"),
+    (re.compile(r"\b(?:fell|fall|falling) (?:out of|off|from) (?:\w+ )?bed\b"), "W06"),
     (re.compile(r"\b(?:cut|lacerat\w+|sliced)\b[^\n]{0,60}\bknife\b"), "W26.0"),
     (
         re.compile(
@@ -142,9 +145,10 @@ def external_causes(case: Case) -> None:
         ):
             finding.rules.append("external cause")
     for pattern, code in _EVENTS if is_injured else []:
-        if (hit := next(case.affirmed(pattern), None)) and hit.passage.sentence.section not in (
-            "past history",
-            "technique",
+        if (
+            (hit := next(case.affirmed(pattern), None))
+            and hit.passage.sentence.section not in ("past history", "technique")
+            and not case.standing(code[:3])
         ):
             case.add(code, "external cause", hit)
     for finding in case.standing("R29.6"):  # repeated falls, which the Index also files under "fall"
@@ -207,7 +211,7 @@ def stroke_sequelae(case: Case) -> None:
                 if deficit.code[0] == "G" or not deficit.code.startswith(("R53", "M62")) or sides:
                     code = specify(
                         (by_prefix(_STROKES, stroke.code) or stroke.code[:5]) + by_prefix(_DEFICITS, deficit.code),
-                        sides | {"dominant"},
+                        sides | (deficit.keys & {"nondominant"} or {"dominant"}),
                     )
                     case.add(code, "stroke sequela", deficit) if deficit.code.startswith("R13") else case.replace(
                         deficit, code, "stroke sequela"

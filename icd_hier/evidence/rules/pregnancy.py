@@ -17,7 +17,7 @@ from ...icd.catalogue import catalogue
 # %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #dbda31d8
 _WEEKS = re.compile(
     r"\b(\d\d?)(?: \+ \d| (?:and )?\d / 7(?:th)?|\.\d)? (?:weeks?|wks?)(?:'s)?(?: (?:and )?\d days?)?(?= (?:of )?(?:gestation|pregnan|along|intrauterine|estimated gest|ega\b))"
-    r"|\b(\d\d?)w(?:\dd)?\b|(?:\bat|pregnan\w+ ,?|(?:ega|gestation\w*(?: age)?)(?: of| is| ,| :)?|g\d+ ?p\d+ ,?|currently|prenatal visit ,?|[a-z] ,) ?(\d\d?)(?: \+ \d| (?:and )?\d / 7(?:th)?)? (?:weeks?|wks?)\b(?! (?:ago|post|old|of age))"
+    r"|\b(\d\d?)w(?:\dd)?\b|(?:\bat|pregnan\w+ ,?|(?:ega|gestation\w*(?: age)?)(?: of| is| ,| :)?|g\d+ ?p\d+ ,?|currently|prenatal visit ,?|[a-z] ,) ?(\d\d?)(?: \+ \d| (?:and )?\d / 7(?:th)?)? (?:weeks?|wks?)\b(?! (?:ago|post|old|of age|after|since))"
 )
 _PREGNANT = re.compile(
     r"\b(?:pregnant|weeks along|pregnancy|gestation|gestational|prenatal|antepartum|primigravida|g\d+ ?p\d+|gravida|in labor|hyperemesis gravidarum|vaginal delivery|cesarean|preeclampsia)\b"
@@ -126,10 +126,13 @@ def pregnancy(case: Case) -> None:
             if finding.standing != "diagnosis":
                 bar(finding, "pregnancy")
         return
+    is_later = is_named or re.search(
+        r"post ?partum (?:visit|check|exam|follow)|(?:days?|weeks?) (?:after|status post|post ?partum)", case.text
+    )
     births = (
-        [hit for hit in _now(list(case.affirmed(_DELIVERED))) if hit.passage.sentence.section != "plan"]
-        if not is_named
-        else []
+        []
+        if is_later
+        else [hit for hit in _now(list(case.affirmed(_DELIVERED))) if hit.passage.sentence.section != "plan"]
     )
     is_after = not weeks and not births and any(case.affirmed(_POSTPARTUM))
     said = re.search(r"(first|second|third) trimester", case.text)
@@ -171,20 +174,21 @@ def newborn(case: Case) -> None:
 # %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #ff060b0a
 def _weeks_and_outcome(case: Case, weeks: tuple[int, Hit] | None, births: list[Hit]) -> None:
     complications = [f for f in case.stated("O") if f.code != "O80"]
-    is_lost = any(f.code < "O09" for f in complications)
+    is_lost, count = any(f.code < "O09" for f in complications), weeks[0] if weeks else 0
     if weeks and not is_lost:
         for finding in case.standing("Z3A"):
             bar(finding, "weeks")
-        count = "01" if weeks[0] < 8 else "49" if weeks[0] > 42 else f"{weeks[0]:02}"
-        case.add(f"Z3A.{count}", "weeks", weeks[1]).standing = "diagnosis"
+        case.add(f"Z3A.{1 if count < 8 else 49 if count > 42 else count:02}", "weeks", weeks[1]).standing = "diagnosis"
         if not complications and not births and not case.standing("Z34", "Z33.2"):
-            case.add(
-                specify("Z34.9", keys_of(f"{_trimester(weeks[0])} trimester")), "pregnancy", weeks[1]
-            ).standing = "diagnosis"
+            case.add("Z34.90", "pregnancy", weeks[1]).standing = "diagnosis"
     if births and not is_lost and not case.standing("Z37"):
         case.add("Z37.2" if "twin" in case.text else "Z37.0", "delivery", births[0]).standing = "diagnosis"
         if not complications and not case.standing("O80"):
             case.add("O82" if "cesarean" in births[0].text else "O80", "delivery", births[0]).standing = "diagnosis"
+    for finding in case.standing("Z34") if weeks else []:
+        finding.code = finding.code[:5] + str(1 + (count >= 14) + (count >= 28))
+    for finding in case.standing("O80", "O82") if case.standing("Z39") else []:
+        bar(finding, "delivery")
     gravida = re.search(r"\b(?:g|gravida )(\d+)", case.text)
     for finding in case.standing("Z34.9") if gravida else []:
         finding.code = f"Z34.{0 if gravida and gravida[1] == '1' else 8}{finding.code[-1]}"

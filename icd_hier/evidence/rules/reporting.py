@@ -150,11 +150,11 @@ _ACTIVE_CANCER = re.compile(
     r"|metasta\w+|active|recurrent|recurrence|newly|recently diagnosed|progress\w+|stage (?:4|iv)|untreated|watchful|surveillance)\b"
 )
 _CURED = re.compile(
-    r"no (?:clinical )?(?:evidence of )?(?:recurren\w+|(?:active |residual )?disease)|(?:treatment|therapy) (?:was |is )?completed|completed (?:\w+ )?(?:treatment|therapy)|(?:cancer|disease) free|\bcured\b|survivor"
+    r"no (?:clinical )?(?:evidence of )?(?:recurren\w+|(?:active |residual )?disease)|(?:treatment|therapy) (?:was |is )?completed|completed (?:\w+ )?(?:treatment|therapy)|(?:cancer|disease) free|\bcured\b|survivor|status post (?:\w+ ){0,2}\w+ectomy (?:in )?(?:19|20[01])\d"
 )
 
 
-_PRIMARY_GONE = re.compile(r"primary (?:\w+ ){0,3}(?:resected|excised|removed|eradicated)[^\n]{0,80}\bno ")
+_PRIMARY_GONE = re.compile(r"primary (?:\w+ ){0,3}(?:resected|excised|removed|eradicated).{0,80}\bno ", re.DOTALL)
 
 
 def _is_past_cancer(case: Case, finding: Finding, is_past: bool) -> bool:
@@ -187,6 +187,12 @@ def _is_past(case: Case, finding: Finding) -> bool:
         or finding.mention.is_quoted
     ):
         return False
+    if finding.code.startswith(("L89", "L97")) and "healed" in finding.keys:
+        return True
+    if finding.code.startswith("I21") and re.search(
+        r"\b(?:days?|(?:one|two|three|a|[1-3]) weeks?) (?:ago|status post)", case.around(finding, 8, 6)
+    ):
+        return False  # an infarction is acute for four weeks
     if finding.code[0] in "ST" and re.search(r"\b(?:sequelae?|late effects?)\b", case.around(finding, 6, 6)):
         return False
     if finding.mention.keys & {"previous", "prior", "repeat", "resolved", "old", "2019"}:  # the name itself says so

@@ -53,10 +53,10 @@ def _place(finding: Finding) -> tuple[bool, int, bool, bool, bool, int]:
 # %% ../../../nbs/evidence/rules/80_sequence.ipynb #ea238cad
 def _goes_before(other: Finding, first: Finding) -> bool:
     is_beside = other.mention.passage is first.mention.passage
-    if (other.code.startswith(("Z51.0", "Z51.1", "Z38", "Z12.11")) and other.rank < 6) or (
+    if (other.code.startswith(("Z51.0", "Z51.1", "Z38", "Z12.11", "Z00.0", "Z00.1", "Z01.81")) and other.rank < 6) or (
         other.code[0] == "O" and first.code[0] != "O"
     ):
-        return not first.code.startswith(("Z51", "Z38")) and (
+        return not first.code.startswith(("Z51", "Z38", "Z0")) and (
             other.code != "Z12.11" or other.mention.passage.sentence.section in ("earlier diagnosis", "indication")
         )
     if other.code.startswith(("A40", "A41", "U07.1", "B20")) or (

@@ -67,9 +67,17 @@ def _sides_by_word(case: Case) -> dict[str, Counter[str]]:
 def _side(finding: Finding, by_word: dict[str, Counter[str]]) -> str:
     if own := finding.keys & SIDES:
         return min(own)
-    telling = own_keys(finding.mention) - word_list("generic").difference(["hand", "foot"])
+    telling = (own_keys(finding.mention) | claims(finding.code).vague) - word_list("generic").difference(
+        ["hand", "foot"]
+    )
     votes = sum((by_word[key] for key in sorted(telling)), Counter[str]())
-    votes = by_word[""] if not votes and finding.standing == "diagnosis" else votes
+    votes = (
+        by_word[""]
+        if not votes
+        and finding.standing == "diagnosis"
+        and SIDES.isdisjoint(word.key for word in finding.mention.passage.words[:30])
+        else votes
+    )
     if votes["bilateral"] and votes["left"] and votes["right"]:
         return "bilateral" if votes is not by_word[""] else ""
     return next((side for side, count in votes.items() if count >= 0.75 * votes.total()), "")

@@ -84,6 +84,8 @@ def test_damaged_caches_are_rebuilt(icd_hier, coder):
         ("Assessment: AKI on CKD stage 4.", {"N17.9", "N18.4"}),
         ("Assessment: Metastatic breast cancer.", {"C50.919", "C79.9"}),
         ("Assessment: Congestive heart failure. Right knee effusion.", {"I50.9", "M25.461"}),
+        ("Assessment: Nausea and vomiting. Dislocated shoulder.", {"R11.2", "S43.006A"}),
+        ("Assessment: Anemia - iron deficiency", {"D50.9"}),
         ("Assessment: Fatty liver.", {"K76.0"}),
         ("Assessment: Colon cancer, no evidence of recurrence or metastatic disease.", {"Z85.038"}),
         ("Assessment: Acute MI 2 weeks ago.", {"I21.9"}),

@@ -43,7 +43,7 @@ def _cost(named: Mention, full: Mention) -> float:
         if group.isdisjoint(said)
     )
     looseness = 0.28 * named.gaps + sum(map(_JOINT_COST.__getitem__, named.joints))
-    return looseness * (named.source != "title") + unsaid + 0.08 * named.referrals
+    return looseness * (not named.is_quoted) + unsaid + 0.08 * named.referrals
 
 # %% ../../../nbs/evidence/rank/20_choice.ipynb #41caf180
 def _merit(named: Mention, full: Mention) -> float:

@@ -116,6 +116,7 @@ def _fit(leaf: Code, code: Code, stated: Keys, named: Keys) -> float:
         )  # "other persistent ..."
         if (
             "bone" in found.keys - _inherited(leaf)
+            or (own.vague - given) & {"upper", "lower"}
             or (unsupported and not is_rest)
             or not is_more
             or not all(
@@ -132,6 +133,7 @@ def _fit(leaf: Code, code: Code, stated: Keys, named: Keys) -> float:
         len(gained)
         - sum(3 if group & SIDES else 0.8 if "other" in group else 1.2 for group in unsupported)
         - 0.12 * len(unsaid)
+        + 0.1 * len(own.keys & stated)
         + 0.3 * own.readiness
         + 0.02 * commonness(leaf)
         + 0.2 * leaf.startswith(code)

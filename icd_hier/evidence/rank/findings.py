@@ -115,7 +115,9 @@ def _is_credible(guess: Mention) -> bool:
     said = {key for place in guess.places for key in guess.passage.keys[place]}
     own = guess.keys & keys_of(guess.name.partition("→")[0])  # the words of an entry that it refers to need not be said
     shares_a_word = any(key[:5] == other[:5] for key in guess.keys - word_list("generic") for other in said)
-    lacks_a_word = (own - said - _HEADS) & (word_list("generic") - {"virus"} | word_list("everyday") | {"elevated"})
+    lacks_a_word = (own - said - _HEADS) & (
+        word_list("generic") - {"virus"} | word_list("everyday") | word_list("decisive") | {"elevated", "situ"}
+    )
     return (
         shares_a_word
         and not lacks_a_word
@@ -127,8 +129,18 @@ def _is_fuller(guess: Mention, own: Sequence[Mention], telling: Sequence[str]) -
     added = [key for key in telling if any(key[:6] == other[:6] for other in guess.keys)]
     keeps_all = all(own_keys(mention) - _HEADS <= guess.keys for mention in own)
     is_eponym = not all(map(is_english, added)) and not guess.code.startswith(("A4", "B9", "J1"))
-    is_sure = not all(map(is_everyday, own))
-    return bool(added) and (keeps_all or is_eponym) and (not is_sure or (guess.similarity >= 0.72 and len(own) == 1))
+    is_sure = not all(is_everyday(mention) and mention.code[0] != "C" for mention in own)
+    adds_unsaid = is_sure and any(
+        all(key[:5] != other[:5] for place in guess.places for other in guess.passage.keys[place])
+        for key in guess.keys - word_list("generic")
+        if not is_detail(key)
+    )
+    return (
+        bool(added)
+        and not adds_unsaid
+        and (keeps_all or is_eponym)
+        and (not is_sure or (guess.similarity >= 0.72 and len(own) == 1))
+    )
 
 # %% ../../../nbs/evidence/rank/30_findings.ipynb #23c00bfd
 def _guessed(passage: Passage, item: list[int], named: Sequence[Mention], lexicon: Lexicon) -> Mention | None:

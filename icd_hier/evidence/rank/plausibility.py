@@ -45,6 +45,16 @@ def standing_alone(mentions: Sequence[Mention]) -> set[int]:
     }
 
 
+def _is_inverted(mention: Mention) -> bool:
+    """Whether a whole item is one name with its head first, as a problem list has "Anemia - iron deficiency"."""
+    is_whole = (
+        mention.joints == ["comma"]
+        and len(mention.places) == len(mention.passage.words)
+        and not mention.code.startswith("F1")
+    )
+    return is_whole and (len(mention.places) > 2 or any(token.text == "-" for token in mention.passage.sentence.tokens))
+
+
 def _is_reversed(mention: Mention) -> bool:
     """ "Sepsis due to pyelonephritis" is not "pyelonephritis in sepsis"."""
     return bool(mention.manifestation) and mention.passage.words[mention.places[0]].key not in keys_of(
@@ -59,8 +69,10 @@ def is_strained(mention: Mention, alone: set[int]) -> bool:
         return False
     if "is" in joints:
         return len(mention.joints) > 1 or mention.gaps > 0 or phrases[0] in alone or _STATES.isdisjoint(mention.keys)
-    if len(alone.intersection(phrases)) > 1 and (
-        ("cause" in joints and _is_reversed(mention)) or (not mention.is_linked and joints != {"cause"})
+    if (
+        len(alone.intersection(phrases)) > 1
+        and not _is_inverted(mention)
+        and (("cause" in joints and _is_reversed(mention)) or (not mention.is_linked and joints != {"cause"}))
     ):
         return True
     is_scattered = "comma" in joints and "and" not in joints and mention.gaps > mention.is_linked

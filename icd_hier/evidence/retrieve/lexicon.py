@@ -67,7 +67,7 @@ def _best(names: Iterable[Name]) -> list[Name]:
             if first.code == name.code and first is not name:
                 kept[place] = first._replace(
                     optional=first.optional | name.optional,
-                    see=first.see or (name.see if first.source != "clinical" else first.see),
+                    see=first.see or (name.see if first.source != "clinical" or "neoplasm" in name.see else first.see),
                     is_linked=first.is_linked or name.is_linked,
                     manifestation=first.manifestation or name.manifestation,
                 )

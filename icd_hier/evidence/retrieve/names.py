@@ -140,12 +140,15 @@ def read_heading(title: str, has_variants: bool = True) -> Heading:
         _wordings(bare) if has_variants else _alternatives(bare) if " or " in bare and "," not in bare else [bare]
     )
     said = [said_keys(wording) for wording in ([bare] if bare.lstrip().startswith(("without", "not ")) else wordings)]
-    optional = keys_of(" ".join(aside for aside in _BRACKETS.findall(title) if "without" not in aside))
+    optional = keys_of(
+        " ".join(aside for aside in _BRACKETS.findall(title) if "without" not in aside and "see also" not in aside)
+    )
     return Heading(list(dict.fromkeys(keys for keys, _ in said)), optional, bool(_LINK.search(bare)), said[0][1])
 
 # %% ../../../nbs/evidence/retrieve/20_names.ipynb #2ef90fd8
 _OTHER = re.compile(r"\bspecified\b(?!.*\b(?:as|whether)\b)")
 _NOT_A_TARGET = keys_of("site type behavior by category subcategory nec")
+_SEE_ALSO = re.compile(r"\(see also ([^()]*)\)")  # a few entries have it in their title
 _MOST_WORDINGS = 16
 
 
@@ -164,6 +167,16 @@ def _target(see: str) -> Keys:
 def _path_names(path: list[Entry], source: str) -> Iterator[Name]:
     entry = path[-1]
     headings = [read_heading(step.title.replace("Fracture, traumatic", "Fracture (traumatic)")) for step in path]
+    for place in range(
+        1, len(path) - 1
+    ):  # a step that keeps its parent's code goes without saying: Melanoma > skin > arm
+        if (
+            path[place].codes
+            and path[place].codes == path[place - 1].codes
+            and source == "index"
+            and not headings[place].is_linked
+        ):
+            headings[place] = headings[place]._replace(wordings=[*headings[place].wordings, frozenset()])
     optional = frozenset[str]().union(*(heading.optional for heading in headings))
     is_rest = (
         len(path) > 1
@@ -180,7 +193,15 @@ def _path_names(path: list[Entry], source: str) -> Iterator[Name]:
         weak = narrowing & word_list("weak") if narrowing - word_list("weak") else frozenset()
         keys = main | (narrowing - weak)
         yield Name(
-            keys, optional | weak, entry.codes, source, text, _target(entry.see), entry.manifestation, is_linked, unsaid
+            keys,
+            optional | weak,
+            entry.codes,
+            source,
+            text,
+            _target(entry.see or "".join(_SEE_ALSO.findall(entry.title))),
+            entry.manifestation,
+            is_linked,
+            unsaid,
         )
 
 # %% ../../../nbs/evidence/retrieve/20_names.ipynb #ec85742c
@@ -204,9 +225,12 @@ def index_names(entries: Iterable[Entry]) -> Iterator[Name]:
             for name in _path_names(path, "index" if entry.book == "diseases" else entry.book):
                 if entry.book == "neoplasms":
                     yield from _neoplasm_names(name if entry.codes else name._replace(code="," * 5))
-                else:  # for these the Index refers to what is not the same thing; rules read them
+                else:  # for these the Index refers to what is not the same thing
                     yield (
-                        name._replace(see=frozenset()) if path[0].title.startswith(("Metastasis", "History")) else name
+                        name._replace(see=frozenset())
+                        if path[0].title.startswith(("Metastasis", "History"))
+                        or entry.title.startswith("Fracture, traumatic")
+                        else name
                     )
 
 # %% ../../../nbs/evidence/retrieve/20_names.ipynb #1eda27a6

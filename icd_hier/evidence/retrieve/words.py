@@ -160,7 +160,9 @@ def _compound(texts: Sequence[str], place: int) -> tuple[str, int] | None:
 
 # %% ../../../nbs/evidence/retrieve/10_words.ipynb #eb934983
 def _spelt_out(tokens: Sequence[Token]) -> Iterator[tuple[str, Token]]:
-    for token in tokens:
+    for place, token in enumerate(tokens):
+        if token.sense and place > 1 and tokens[place - 1].text == "(" and token.sense.endswith(tokens[place - 2].text):
+            continue  # it only repeats the words before it
         if token.sense:
             yield from ((part.text, token) for part in tokenize(token.sense))
         else:

@@ -202,7 +202,7 @@ def build_medicines(drug_table: Path, drug_classes: Path, out: Path) -> None:
     for name, medicine in sorted(_named(read_drug_table(drug_table), list(_products(drug_classes))).items()):
         names[medicine].append(name)
     lines = [
-        "# Built by nbs/icd/19_medicines from CDC's drug table, the FDA's product file and model-written rows.",
+        "# Built by nbs/evidence/rules/05_medicines from CDC's drug table, the FDA's product file and model-written rows.",
         "# " + "\t".join([*Medicine._fields, "names"]),
         *("\t".join([*medicine, "|".join(names[medicine])]) for medicine in sorted(names)),
     ]

@@ -158,7 +158,11 @@ def _says_less(vague: Finding, full: Finding) -> bool:
             < more.keys.union(*(group for group in claims(full.code[:3]).needed if len(group) == 1))
             and less.readiness > more.readiness
         )
-        return is_inside and (not side_of(vague.code) or side_of(vague.code) == side_of(full.code))
+        return (
+            is_inside
+            and bool(more.keys - less.keys - less.vague)
+            and (not side_of(vague.code) or side_of(vague.code) == side_of(full.code))
+        )
     if vague.code[:2] == "F1" and vague.code[5:] == "0":  # uncomplicated
         return vague.code[:5] == full.code[:5] and full.code[5] != "1"
     if vague.code == "E11.9":

@@ -40,7 +40,7 @@ def table(path):
 def test_code_works_with_no_model_named(icd_hier):
     [line] = icd_hier("code", NOTE, "--format", "jsonl").stdout.splitlines()
     codes = json.loads(line)["codes"]
-    assert {entry["code"] for entry in codes if entry["assigned"]} == {"J18.9", "E11.9", "I10", "Z79.84"}
+    assert {entry["code"] for entry in codes if entry["assigned"]} == {"J18.9", "E11.9", "I10", "Z79.84", "Z80.3"}
     assert all(entry["evidence"] and "Guidelines I" in entry["reason"] for entry in codes)
     assert [entry["code"] for entry in codes if entry["first"]] == ["J18.9"]
     assert sum(file.stat().st_size for file in (ROOT / "resources").rglob("*")) < 10e6
@@ -52,7 +52,7 @@ def test_offsets_slice_the_file_and_markup_stays_text(icd_hier):
     [span] = json.loads(icd_hier("code", "<b>.txt", "--format", "jsonl").stdout)["codes"][0]["evidence"]
     assert text[span["start"] : span["end"]] == span["text"] == "hypertension"
     page = icd_hier("code", "<b>.txt", "--format", "html").stdout
-    assert ">hypertension</mark>" in page and "<script>" not in page and "<h2>&lt;b&gt;</h2>" in page
+    assert ">hypertension</mark>" in page and "<script>" not in page and "<h2>&lt;b&gt; <small>" in page
 
 
 def test_damaged_caches_are_rebuilt(icd_hier, coder):
@@ -83,6 +83,9 @@ def test_damaged_caches_are_rebuilt(icd_hier, coder):
         ("Impression: headache, possible migraine", {"R51.9"}),
         ("Assessment: AKI on CKD stage 4.", {"N17.9", "N18.4"}),
         ("Assessment: Metastatic breast cancer.", {"C50.919", "C79.9"}),
+        ("Assessment: Metastatic bladder carcinoma.", {"C67.9", "C79.9"}),
+        ("Assessment: Metastatic melanoma.", {"C43.9", "C79.9"}),
+        ("Assessment: Metastatic breast cancer to bone and liver.", {"C50.919", "C79.51", "C78.7"}),
         ("Assessment: Congestive heart failure. Right knee effusion.", {"I50.9", "M25.461"}),
         ("Assessment: Nausea and vomiting. Dislocated shoulder.", {"R11.2", "S43.006A"}),
         ("Assessment: Anemia - iron deficiency", {"D50.9"}),
@@ -164,6 +167,6 @@ def test_calibrate_lets_sure_codes_through_and_says_when_data_is_too_little(icd_
         icd_hier("calibrate", "--corpus", "synthetic", "--precision", 0.6, "--out", "model", "--json").stdout
     )
     assert facts["precision_lower_bound"] >= 0.6
-    assert [entry["review"] for entry in load_coder(icd_hier.folder / "model").code("Assessment: hypertension")] == [
-        False
-    ]
+    model = load_coder(icd_hier.folder / "model")
+    for practice, review in [("inpatient", False), ("outpatient", True)]:  # the synthetic notes are all of stays
+        assert [entry["review"] for entry in model.code("Assessment: hypertension", practice=practice)] == [review]

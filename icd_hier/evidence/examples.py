@@ -19,7 +19,7 @@ def shown(*names: str) -> None:
     for rule in (rules()[name] for name in names):
         coding = pipeline(rule.example.replace("\\n", "\n"))
         applied = {name for finding in coding.case.findings for name in [*finding.rules, finding.barred_by]}
-        print(f"{rule.section:14}{rule.example}  →  {', '.join(coding.assigned)}")
+        print(f"{rule.section:13} {rule.example}  →  {', '.join(coding.assigned)}")
         assert set(rule.gives.split()) <= set(coding.assigned), f"'{rule.name}' lacks a code."
         assert not any(code.startswith(tuple(rule.never.split())) for code in coding.assigned), (
             f"'{rule.name}' has a wrong code."

@@ -102,11 +102,26 @@ def _widest(mentions: Sequence[Mention]) -> list[Mention]:
     return [mention for some in kept.values() for mention in some]
 
 # %% ../../../nbs/evidence/rank/20_choice.ipynb #d5ba52aa
+_COMMON_SECONDARIES = ("C77", "C78.1", "C78.2", "C78.6", "C78.7", "C79.3", "C79.5")
+
+
+def _mistakes_the_origin(named: Mention, full: Mention) -> bool:
+    """In "metastatic breast cancer" the site is where it began, unless it is one that cancers usually spread to."""
+    first, last = named.places[0], named.places[-1]
+    return (
+        named.passage.words[first].key == "metastatic"
+        and full.code.startswith(("C78", "C79"))
+        and not full.code.startswith(_COMMON_SECONDARIES)
+        and any(first < place < last for place in set(full.places) - set(named.places))
+    )
+
+
 def chosen(mentions: Sequence[Mention]) -> list[tuple[Mention, Keys]]:
     """The mentions of one passage that stand, in the text's order, each with the keys around it."""
     mentions = _widest([mention for mention in mentions if not is_empty(mention)])
     alone, longest = standing_alone(mentions), longest_names(mentions)
     options = [(named, *completed(named, alone, longest)) for named in mentions if not is_strained(named, alone)]
+    options = [option for option in options if not _mistakes_the_origin(*option[:2])]
     winners, layers = list[tuple[Mention, Keys]](), (dict[int, Mention](), dict[int, Mention]())
     for named, full, keys in sorted(options, key=lambda option: (-_merit(*option[:2]), option[1].code)):
         taken = layers[is_external(full.code)]  # "dog bite of the hand" is both an injury and its cause

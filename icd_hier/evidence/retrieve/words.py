@@ -127,6 +127,7 @@ _DIGITS = {
     for value, numeral in enumerate(numerals.split(), start=1)
 }
 _COMPOUNDING = _PREFIXES | _SCALES | {"status", "metastatic", "metastasized", "spread"}
+_TUMOURS = ("cancer", "oma", "tumor", "malignancy", "neoplasm")
 _SCALE_AFTER = {"diabetes": "type", "mellitus": "type", "bipolar": "type", "harris": "type", "kidney disease": "stage"}
 
 
@@ -150,6 +151,8 @@ def _compound(texts: Sequence[str], place: int) -> tuple[str, int] | None:
         return text, 2
     if text in ("metastatic", "metastasized", "spread") and after in ("to", "disease"):
         return "metastasis", 1 + (after == "disease")
+    if text == "to" and before.endswith(_TUMOURS) and "metastatic" in texts[max(place - 8, 0) : place]:
+        return "metastasis", 1  # metastatic breast cancer to bone
     if text in _PREFIXES and after.isalpha() and (after,) not in _JOINTS:
         return text + after, 2
     if len(text) < 5 and before and (number := _number(text)):

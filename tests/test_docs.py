@@ -39,3 +39,10 @@ def test_every_link_leads_to_a_file():
         for page, link in links
         if ".ipynb_checkpoints" not in page.parts and not (page.parent / link).exists()
     ]
+
+
+def test_the_table_of_guidelines_names_every_rule_that_cites_one():
+    page = (ROOT / "docs/guidelines.md").read_text()
+    rules = [line.split("\t") for line in (ROOT / "resources/rules/rules.tsv").read_text().splitlines()]
+    cited = [name for name, section, *_ in (rule for rule in rules if len(rule) > 1) if section.startswith("I")]
+    assert len(cited) > 40 and not [name for name in cited if f"`{name}`" not in page]

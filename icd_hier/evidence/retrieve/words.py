@@ -8,8 +8,9 @@ __all__ = ['Joint', 'known_forms', 'key_of', 'word_list', 'implied_by', 'Word', 
 # %% ../../../nbs/evidence/retrieve/10_words.ipynb #857887ea
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
+from itertools import takewhile
 from typing import Literal
 
 from ...core.files import resource_rows
@@ -61,7 +62,7 @@ def _implications() -> dict[str, tuple[str, ...]]:
 
 @cache
 def word_list(relation: str) -> frozenset[str]:
-    """The keys that the table calls weak, detail, everyday or generic."""
+    """The keys that the table calls weak, detail, everyday, generic and so on."""
     return frozenset(key_of(word) for group in _groups(relation) for word in group)
 
 # %% ../../../nbs/evidence/retrieve/10_words.ipynb #81534d02
@@ -180,6 +181,20 @@ def _joint(texts: Sequence[str], place: int) -> tuple[Joint, int] | None:
     return None
 
 # %% ../../../nbs/evidence/retrieve/10_words.ipynb #7fb2f321
+def _with_each_site(words: list[Word]) -> Iterator[Word]:
+    """In "metastases to liver, lung and bone", say "metastasis" before each site."""
+    sites, is_listing = word_list("secondary"), False
+    for place, word in enumerate(words):
+        if is_listing and word.joint in ("comma", "and"):
+            item = [word, *takewhile(lambda later: not later.joint, words[place + 1 : place + 6])]
+            if is_listing := all(part.key in sites for part in item):
+                yield replace(word, key="metastasis", joint="break")
+                word = replace(word, joint="in")
+        elif word.key not in sites:
+            is_listing = word.key == "metastasis" and place + 1 < len(words) and words[place + 1].joint in ("in", "")
+        yield word
+
+# %% ../../../nbs/evidence/retrieve/10_words.ipynb #e1096628
 def words_of(tokens: Sequence[Token]) -> list[Word]:
     """The words of a sentence or a name, with abbreviations spelt out."""
     pairs = list(_spelt_out(tokens))
@@ -198,7 +213,7 @@ def words_of(tokens: Sequence[Token]) -> list[Word]:
             words.append(Word(key_of(text), pairs[place][1], pairs[place + length - 1][1].end, joint, is_vague))
             joint = ""
         place += length
-    return words
+    return list(_with_each_site(words))
 
 
 @lru_cache(maxsize=100_000)

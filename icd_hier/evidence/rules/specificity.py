@@ -147,6 +147,8 @@ def following_detail(case: Case) -> None:
 
 # %% ../../../nbs/evidence/rules/25_specificity.ipynb #7efe7994
 def _says_less(vague: Finding, full: Finding) -> bool:
+    if "C77" <= vague.code < "C79.9" and vague.code[:5] != full.code[:5]:
+        return False  # each site of spread has its own code
     less, more = claims(without_seventh(vague.code)), claims(without_seventh(full.code))
     if (
         vague.code[:3] == full.code[:3]

@@ -6,8 +6,10 @@
 __all__ = ['THRESHOLD', 'Proposal', 'Coding', 'weighed', 'Pipeline']
 
 # %% ../../nbs/evidence/90_pipeline.ipynb #a76b6b8b
+import gc
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
@@ -182,6 +184,18 @@ def _forget(document: Document, without: frozenset[str]) -> None:
             token.sense = "" if "abbreviations" in without else token.sense
 
 # %% ../../nbs/evidence/90_pipeline.ipynb #4c35f5b5
+@contextmanager
+def _collecting_later() -> Iterator[None]:
+    """A note makes many small objects, which the garbage collector would walk more often the longer it is."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+# %% ../../nbs/evidence/90_pipeline.ipynb #2c38e642
 @dataclass
 class Pipeline:
     """The default coder. `without` names sources and steps to leave out, for an ablation."""
@@ -196,6 +210,7 @@ class Pipeline:
         """The names that it knows."""
         return Lexicon(self.without)
 
+    @_collecting_later()
     def __call__(self, text: str, practice: Practice | None = None, day: date | None = None) -> Coding:
         """Code a note under `practice`, or the one that it seems to be of, with the release in force on `day`."""
         document, release = read(text, self.language), release_on(day)

@@ -104,14 +104,16 @@ def _to_release(case: Case, release: Release) -> None:
                 bar(finding, "release")
 
 # %% ../../nbs/evidence/90_pipeline.ipynb #af86210b
+_BRIEF = 600  # characters
+
+
 def _is_required(finding: Finding, case: Case) -> bool:
-    mention = finding.mention
+    mention, is_brief = finding.mention, len(case.text) < _BRIEF
     is_clear = (
         mention.similarity == 1
-        and mention.gaps <= (len(case.text) < 600) * 2
+        and mention.gaps <= is_brief * 2
         and (not is_everyday(mention) or len(mention.passage.words) <= 3)
     )
-    is_brief = len(case.text) < 600
     is_signed = (
         bool(finding.rules) and finding.code[0] in "VWXYZ" and finding.code != "Z79.899"
     ) or finding.code.startswith(("Z12", "Z80"))
@@ -161,7 +163,7 @@ def weighed(case: Case, weights: Mapping[str, float]) -> list[Proposal]:
         elif _is_unaddressed(proposal, is_visit):
             proposal.probability = chance * THRESHOLD
     proposals.sort(key=lambda proposal: (-proposal.probability, proposal.code))
-    if proposals and not proposals[0].barred_by and (proposals[0].findings[0].rank <= 5 or len(case.text) > 600):
+    if proposals and not proposals[0].barred_by and (proposals[0].findings[0].rank <= 5 or len(case.text) > _BRIEF):
         proposals[0].probability = max(proposals[0].probability, THRESHOLD)
     if assigned := [proposal for proposal in proposals if proposal.is_assigned]:
         first = first_listed(

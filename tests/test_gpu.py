@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from icd_hier.bench.t5_models import T5Case, random_notes
-from icd_hier.models.encoding import encode
+from icd_hier.kernels.gpu_attention import checked_kernel
+from icd_hier.models.pretrained.encoding import encode
 from icd_hier.training.devices import best_device
-from icd_hier.training.gpu_attention import checked_kernel
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

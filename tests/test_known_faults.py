@@ -19,7 +19,7 @@ from icd_hier.data.labels import LabelSettings, LabelSpace
 from icd_hier.data.synthetic import generate_notes
 from icd_hier.data.tables import read_rows
 from icd_hier.icd.hierarchy import path
-from icd_hier.models.seq2seq import Seq2SeqCoder, Seq2SeqSettings
+from icd_hier.models.seq2seq.t5 import Seq2SeqCoder, Seq2SeqSettings
 from icd_hier.training.devices import autocast
 
 CODES = ["E11", "E11.9", "D51.9"]
@@ -128,7 +128,7 @@ def test_a_table_with_more_rows_than_the_tokenizer_is_unchanged_and_reloads(code
     backbone = type(coder.network.backbone).from_pretrained(tmp_path / "backbone")
     backbone.resize_token_embeddings(2028, mean_resizing=False)
     backbone.save_pretrained(tmp_path / "backbone")
-    monkeypatch.setattr("icd_hier.models.seq2seq.load_tokenizer", lambda name: coder.reader.tokenizer)
+    monkeypatch.setattr("icd_hier.models.seq2seq.t5.load_tokenizer", lambda name: coder.reader.tokenizer)
     tuned = t5(tmp_path / "run", backbone=str(tmp_path / "backbone"), freeze_encoder=True, prefix="")
     assert torch.equal(tuned.network.backbone.shared.weight.cpu(), backbone.shared.weight)
     tuned.save(tmp_path / "run")

@@ -10,9 +10,9 @@ from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 from icd_hier import UserError, load_coder
+from icd_hier.app.study import Study
 from icd_hier.data.synthetic import generate_notes
-from icd_hier.models.backbones import load_backbone
-from icd_hier.reporting.study import Study
+from icd_hier.models.pretrained.backbones import load_backbone
 
 
 def pretrained(name):

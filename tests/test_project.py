@@ -1,6 +1,7 @@
 """The shape of the project: exports, layers and packaging."""
 
 import ast
+import json
 import re
 import shutil
 import subprocess
@@ -14,21 +15,11 @@ from icd_hier.bench.suite import BENCHMARKS
 from icd_hier.models.registry import registry
 from icd_hier.runs.source import dependencies, imported_modules
 
-LAYERS = [
-    "core",
-    "icd",
-    "data",
-    "evaluation",
-    "training",
-    "evidence",
-    "models",
-    "audit",
-    "runs",
-    "reporting",
-    "bench",
-    "app",
-]
-STAGES = ["read", "retrieve", "rank", "rules"]
+FOLDERS = """core icd data evaluation training kernels
+evidence/read evidence/retrieve evidence/rank evidence/rules evidence evidence/learn
+models/baselines models/pretrained models/seq2seq models/classifier models/word models/bert models
+audit runs experiments reporting bench app cli""".split()
+NOTEBOOKS = [path for folder in FOLDERS for path in sorted((ROOT / "nbs" / folder).glob("*.ipynb"))]
 
 
 def modules(root):
@@ -43,50 +34,41 @@ def test_the_package_is_exactly_what_the_notebooks_export(tmp_path):
     assert modules(tmp_path) == modules(ROOT), "Run `make export`, and delete any module that has no notebook."
 
 
-def test_each_library_notebook_exports_a_module_of_its_own():
-    notebooks = [path for layer in LAYERS for path in (ROOT / "nbs" / layer).rglob("*.ipynb")]
-    notebooks = [path for path in notebooks if ".ipynb_checkpoints" not in path.parts]
-    targets = [re.search(r"#\| default_exp ([\w.]+)", path.read_text())[1] for path in notebooks]
-    assert len(set(targets)) == len(targets) > len(LAYERS)
-    assert not [
-        path.name
-        for path, target in zip(notebooks, targets, strict=True)
-        if target != "__init__" and tuple(target.split(".")[:-1]) != path.relative_to(ROOT / "nbs").parts[:-1]
-    ]
+def module_of(notebook):
+    return "icd_hier." + re.search(r"#\| default_exp ([\w.]+)", notebook.read_text())[1]
 
 
-def imports_between_folders():
-    """Each pair of a folder and a module that it imports, as names below `icd_hier`."""
-    return {
-        (path.parts[1:-1], tuple(name.split(".")[1:]))
-        for path, source in modules(ROOT).items()
-        if len(path.parts) > 2
-        for name in imported_modules(ast.parse(source), ".".join(path.parts[:-1]))
+def code_of(notebook):
+    cells = json.loads(notebook.read_text())["cells"]
+    return "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+
+
+def test_each_library_notebook_is_named_after_its_module_and_has_a_number_of_its_own():
+    every = {path for path in (ROOT / "nbs").glob("*/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts}
+    assert every - set(NOTEBOOKS) == set((ROOT / "nbs/studies").glob("*.ipynb"))
+    numbers = [(path.parent, re.match(r"\d\d(?=_)", path.name)[0]) for path in every]
+    assert len(set(numbers)) == len(numbers)
+    named = {
+        path: ".".join(["icd_hier", *path.parent.relative_to(ROOT / "nbs").parts, path.stem[3:]]) for path in NOTEBOOKS
     }
+    assert [module_of(path) for path in NOTEBOOKS if module_of(path) != named[path]] == ["icd_hier.__init__"]
 
 
-def test_each_folder_imports_only_from_those_before_it():
-    imports = {(folder[0], module[0]) for folder, module in imports_between_folders()}
-    assert ("models", "training") in imports
-    assert not [(user, used) for user, used in imports if LAYERS.index(used) > LAYERS.index(user)]
+def test_no_notebook_imports_a_later_one():
+    """Each import must also name a module, and not a folder, so that a run can hash it."""
+    read, early, count = set(), [], 0
+    for notebook in NOTEBOOKS:
+        imported = imported_modules(ast.parse(code_of(notebook)), "icd_hier")
+        read.add(module_of(notebook))
+        early += [(notebook.name, module) for module in imported - read]
+        count += len(imported)
+    assert count > len(NOTEBOOKS) and not early
 
 
-def test_each_stage_of_the_coder_imports_only_from_those_before_it():
-    imports = {
-        (folder[1], module[1])
-        for folder, module in imports_between_folders()
-        if folder[0] == module[0] == "evidence" and folder[-1] in STAGES
-    }
-    assert ("rules", "rank") in imports and {stage for stage, _ in imports} == set(STAGES)
-    assert not [(user, used) for user, used in imports if used not in STAGES[: STAGES.index(user) + 1]]
-
-
-def test_every_import_names_a_module_so_that_runs_can_hash_it():
-    assert not [
-        module
-        for _, module in imports_between_folders()
-        if not ROOT.joinpath("icd_hier", *module).with_suffix(".py").is_file()
-    ]
+def test_reporting_starts_no_training():
+    drawing = dependencies(module_of(path) for path in NOTEBOOKS if path.parent.name == "reporting")
+    assert "icd_hier.reporting.exhibits" in drawing
+    assert not {"icd_hier.runs.placement", "icd_hier.runs.worker"} & drawing.keys()
 
 
 def test_training_and_benchmarks_need_no_notebook_or_plotting_tools():

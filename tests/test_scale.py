@@ -10,7 +10,7 @@ import torch
 from conftest import ROOT, Shell
 from safetensors.torch import load_file
 
-from icd_hier.reporting.study import Study
+from icd_hier.app.study import Study
 from icd_hier.runs.execution import Sampling
 
 # An update of 5 notes does not divide by 2, and the epoch's last leaves one process with nothing.
@@ -56,9 +56,9 @@ def count():
     os.write(1, b"some " if threads else b"none ")
 
 atexit.register(count)  # the first to be registered runs last
-from icd_hier.app.cli import main
-from icd_hier.training.team import team
-team.join()
+from icd_hier.cli.main import main
+from icd_hier.training.process_group import process_group
+process_group.join()
 count()
 main()
 """

@@ -87,7 +87,7 @@ class Lexicon:
         self.totals, self.by_stem = by_term.sum(1), by_term.T.tocsr()
 
     @classmethod
-    def of(cls, terms: Sequence[Term], weights: Mapping[str, float]) -> "Lexicon":
+    def of(cls, terms: Sequence[Term], weights: Mapping[str, float]) -> Lexicon:
         """From terms, and the weight of each stem."""
         column = {stem: i for i, stem in enumerate(dict.fromkeys(chain.from_iterable(term.stems for term in terms)))}
         return cls(

@@ -146,7 +146,7 @@ def verdict_keys(code: Code, verdict: Verdict) -> tuple[str, str]:
     return f"{code}!{verdict.barred_by}", f"!{verdict.barred_by or '+' + verdict.made_by}"
 
 # %% ../../../nbs/evidence/learn/55_memory.ipynb #2c9f19cf
-def _records(notes: Sequence[Note], memory: "Memory", official: OfficialTerms) -> Iterator[tuple[str, Sequence[int]]]:
+def _records(notes: Sequence[Note], memory: Memory, official: OfficialTerms) -> Iterator[tuple[str, Sequence[int]]]:
     seen, right, witnesses, words = Counter[str](), Counter[str](), Witnesses(), dict[str, Sequence[str]]()
     for note in notes:
         found = list(_outcomes(note, memory.matches(note, official.tree), official.tree))

@@ -165,7 +165,7 @@ def _cached(inputs: object, build: Callable[[], Lexicon]) -> Lexicon:
     try:
         with np.load(path) as arrays:
             return Lexicon(arrays)
-    except (OSError, ValueError, KeyError, EOFError, BadZipFile):  # missing or damaged
+    except OSError, ValueError, KeyError, EOFError, BadZipFile:  # missing or damaged
         say("Indexing ICD-10-CM's loose stems. This happens once.")
         lexicon = build()
         with writing(path) as draft:

@@ -27,9 +27,9 @@ _Rest = tuple[list[str], list[list[str]], Effect]  # of a phrase: its next words
 class _Node:
     waiting: list[_Rest] = field(default_factory=list)
     effects: list[Effect] = field(default_factory=list)
-    branches: dict[str, "_Node"] = field(default_factory=dict)
+    branches: dict[str, _Node] = field(default_factory=dict)
 
-    def grown(self) -> "_Node":
+    def grown(self) -> _Node:
         rests, effects, branches = self.waiting[:], dict[Effect, None](), dict[str, _Node]()
         for words, later, effect in rests:
             if words:

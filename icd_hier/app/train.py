@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train_coder']
 
-# %% ../../nbs/app/30_train.ipynb #e947f877
+# %% ../../nbs/app/30_train.ipynb #269e3a3f
 from collections.abc import Iterable
 from dataclasses import replace
 from os import PathLike
@@ -13,10 +13,12 @@ from typing import Any
 
 import pandas as pd
 
+from ..core.files import require_writable, runs_folder
 from ..core.progress import progress, say
 from ..core.settings import Profile, filled, settings_file
 from ..data.corpus import Corpus
 from ..data.labels import LabelSettings, LabelSpace
+from ..data.loading import load_corpus
 from ..evaluation.decisions import DecisionSettings
 from ..evaluation.evaluate import evaluate
 from ..models.evidence import EvidenceCoder
@@ -44,10 +46,10 @@ def _what_was_learned(coder: EvidenceCoder) -> dict[str, Any]:
         "lifted_rules": trial.get("lifted", {}),
     }
 
-# %% ../../nbs/app/30_train.ipynb #97eed4b7
+# %% ../../nbs/app/30_train.ipynb #1388a67d
 def train_coder(
     model: str,
-    corpus: Corpus,
+    corpus: Corpus | pd.DataFrame,
     out: str | PathLike[str],
     profile: str = "quick",
     overrides: Iterable[str] = (),
@@ -56,6 +58,10 @@ def train_coder(
 ) -> dict[str, Any]:
     """Train `model`, save it to `out`, and give its scores on the test notes, within its label space."""
     label, folder = entry(model).label, model_destination(out, overwrite)
+    require_writable(out, "the model", "Give --out another folder")
+    runs_folder(to_write=True)
+    if isinstance(corpus, pd.DataFrame):
+        corpus = load_corpus(corpus)
     # What the user sets must win over what the profile sets for this model.
     scoped = [text if "." in text.partition("=")[0] else f"{model}.{text}" for text in overrides]
     settings = Profile.load(profile, scoped).within(model).replace(keep_model=True)

@@ -83,7 +83,7 @@ def _around(text: str, places: Sequence[Span | None]) -> list[list[Span]]:
         spans[word] = [Span(words[first].start, words[last].end)]
     return [spans[place] for place in places]
 
-# %% ../../../nbs/models/classifier/30_coder.ipynb #3aa46fca
+# %% ../../../nbs/models/classifier/30_coder.ipynb #c3b2abca
 _NOTES_AT_ONCE = 32
 
 
@@ -190,7 +190,7 @@ class ClassifierCoder(ABC):
             with reading(self.network.encoder, self.settings.precision):
                 states = [state for some in batched(batch, together) for state in self.encoder(some)]
                 logits = torch.cat([score(some) for some in batched(states, together)])
-            yield logits.double().sigmoid().cpu().numpy(), states
+            yield logits.cpu().double().sigmoid().numpy(), states
 
     @torch.no_grad()
     def predict(self, texts: Sequence[str], ask: Sequence[Sequence[Code]] | None = None) -> Scores:

@@ -82,7 +82,7 @@ class MultiResidual(nn.Module):
         strip = Strip(lengths, vectors.device)
         return list(self.dropout(torch.cat([branch(vectors, strip) for branch in self.branches], dim=1)).split(lengths))
 
-# %% ../../../nbs/models/word/20_layers.ipynb #4b0102f0
+# %% ../../../nbs/models/word/20_layers.ipynb #88685648
 class BothWays(nn.Module):
     """A bidirectional LSTM or GRU. With `final_only`, a note's one vector is the two last states."""
 
@@ -93,8 +93,8 @@ class BothWays(nn.Module):
 
     def forward(self, vectors: Tensor, lengths: list[int]) -> list[Tensor]:
         notes = vectors.split(lengths)
-        # A CPU has no fused GRU, and its many small products are faster in fp32.
-        with torch.autocast("cpu", enabled=False) if isinstance(self.forwards, nn.GRU) else nullcontext():
+        is_mixed = vectors.is_cpu and isinstance(self.forwards, nn.LSTM)
+        with nullcontext() if is_mixed else torch.autocast(vectors.device.type, enabled=False):
             ahead = self.forwards(nn.utils.rnn.pad_sequence(list(notes)))[0].unbind(1)
             back = self.backwards(nn.utils.rnn.pad_sequence([note.flip(0) for note in notes]))[0].unbind(1)
         kept = [slice(length - 1 if self.final_only else 0, length) for length in lengths]

@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['NEAR_MISS', 'precision_bound', 'codes_needed', 'accept_threshold', 'DecisionSettings', 'Decision']
 
-# %% ../../nbs/evaluation/35_decisions.ipynb #e0e911c6
+# %% ../../nbs/evaluation/35_decisions.ipynb #d3cd766b
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from ..core.errors import require
 from ..core.scores import Array, CodeLists, Scores
-from .thresholds import best_threshold, cuts
+from .validation import best_threshold, cuts
 
-# %% ../../nbs/evaluation/35_decisions.ipynb #9a0dda45
+# %% ../../nbs/evaluation/35_decisions.ipynb #3577e50d
 def precision_bound(hits: Array, patients: Array, risk: float = 0.05) -> float:
     """A lower bound on the share of `hits`, given the number of each one's patient. It is too high with chance `risk`."""
     from scipy.special import betaincinv  # slow to import, and coding does not need it
@@ -36,6 +36,8 @@ def codes_needed(precision: float) -> int:
 
 def accept_threshold(scores: Scores, gold: CodeLists, patients: Sequence[str], precision: float) -> float | None:
     """The lowest threshold at which we are sure of `precision`; None if there is none, or too little data to tell."""
+    if scores.written is not None:  # a generator assigns only what it wrote, so nothing else can skip review
+        scores = replace(scores, barred=~scores.written | (scores.assignable == 0))
     order, kept, thresholds = cuts(scores)
     hits, owners = scores.hits(gold)[order], np.unique(patients, return_inverse=True)[1][scores.rows[order]]
     first = codes_needed(precision)
@@ -50,7 +52,7 @@ def accept_threshold(scores: Scores, gold: CodeLists, patients: Sequence[str], p
             size = kept[cut] * 1.05
     return min(passed, default=None)
 
-# %% ../../nbs/evaluation/35_decisions.ipynb #185b04de
+# %% ../../nbs/evaluation/35_decisions.ipynb #a3c1ba7e
 NEAR_MISS = 0.75  # of the threshold
 
 
@@ -80,8 +82,8 @@ class Decision:
         return cls(best_threshold(scores, gold)[0], accept, settings.review_uncertainty)
 
     def assigned(self, scores: Scores) -> Array:
-        """Whether each entry is assigned."""
-        return scores.assignable >= self.threshold
+        """Whether each entry is assigned: by the threshold, unless a generator has said where it stopped."""
+        return scores.assignable >= self.threshold if scores.written is None else scores.written
 
     def review(self, scores: Scores, assigned: Array | None = None) -> Array:
         """Whether a person should look at each entry, given which are `assigned` if another rule chose them."""

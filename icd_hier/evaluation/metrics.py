@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['f1_scores', 'centred', 'average_precision', 'measure', 'f1_by_chapter']
 
-# %% ../../nbs/evaluation/20_metrics.ipynb #a3995188
+# %% ../../nbs/evaluation/20_metrics.ipynb #d915d247
 from collections.abc import Sequence
 from itertools import compress, count
 from typing import Any
@@ -15,7 +15,8 @@ from scipy.sparse import hstack
 
 from ..core.scores import Array, Code, CodeLists
 from .bootstrap import Bootstrap, Estimate
-from .counts import as_matrices, count_errors
+from .counts import count_errors
+from .matrices import as_matrices
 from ..icd.hierarchy import Hierarchy, path
 
 # %% ../../nbs/evaluation/20_metrics.ipynb #103a8bc5
@@ -40,10 +41,11 @@ def f1_scores(truth: Any, guess: Any, bootstrap: Bootstrap) -> dict[str, Array]:
     counts = hstack([both, truth - both, guess - both], format="csr", dtype=np.float32)
     return dict(zip(["micro_f1", "macro_f1", "weighted_f1"], bootstrap.sums(counts, _averages).T, strict=True))
 
-# %% ../../nbs/evaluation/20_metrics.ipynb #66d86f7f
+# %% ../../nbs/evaluation/20_metrics.ipynb #c8833a04
 def centred(draws: Array) -> Array:
-    """`draws`, with the resamples' mean at the measured value."""
-    return np.append(draws[0], draws[1:] - draws[1:].mean() + draws[0]) if len(draws) > 1 else draws
+    """The `draws` of a metric that lies from 0 to 1, with the resamples' mean moved to the measured value."""
+    known = draws[1:][np.isfinite(draws[1:])]
+    return np.append(draws[0], np.clip(draws[1:] - known.mean() + draws[0], 0, 1)) if len(known) else draws
 
 # %% ../../nbs/evaluation/20_metrics.ipynb #279a00d7
 def average_precision(gold: Sequence[Code], ranking: Sequence[Code]) -> float:

@@ -102,7 +102,7 @@ def _say_outcome(lesson: Lesson) -> None:
     if trial.lifted:
         say(f"The labels contradict these rules, so the model lifts them: {', '.join(trial.lifted)}.")
 
-# %% ../../nbs/models/10_evidence.ipynb #f840c4eb
+# %% ../../nbs/models/10_evidence.ipynb #b7f64e2e
 _TABLES = [
     "reading",
     "naming",
@@ -115,6 +115,14 @@ _TABLES = [
 ]
 _FILE, _VERSION = "evidence.json.gz", 2
 _SAVED = ["language", "weights", "acceptance", "threshold", "trial", "former_identity"]
+
+
+def _learned(content: Mapping[str, Any] | None) -> Learned | None:
+    if not content:
+        return None
+    from icd_hier.evidence.learn.model import Learned
+
+    return Learned.of(content)
 
 
 @dataclass
@@ -136,6 +144,14 @@ class EvidenceCoder:
     @cached_property
     def _pipeline(self) -> Pipeline:
         return Pipeline(self.language, weights=self.weights)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What a worker process needs. It loads the large tables for itself."""
+        state = {name: getattr(self, name) for name in _SAVED}
+        return state | {"learned": self.learned.content() if self.learned else None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, learned=_learned(state["learned"]))
 
     def coding(
         self, text: str, practice: Practice | None = None, day: date | None = None, terms: SiteTerms | None = None
@@ -195,8 +211,7 @@ class EvidenceCoder:
         return self.held_out
 
     def save(self, folder: Path) -> None:
-        content = {name: getattr(self, name) for name in _SAVED}
-        content |= {"version": _VERSION, "learned": self.learned.content() if self.learned else None}
+        content = self.__getstate__() | {"version": _VERSION}
         (folder / _FILE).write_bytes(gzip.compress(json.dumps(content).encode(), mtime=0))
 
     @classmethod
@@ -214,8 +229,4 @@ class EvidenceCoder:
             return cls(
                 learned.knowledge.language, acceptance={}, learned=learned, former_identity=name, was_migrated=True
             )
-        if content.get("learned"):
-            from icd_hier.evidence.learn.model import Learned
-
-            content["learned"] = Learned.of(content["learned"])
-        return cls(**content)
+        return cls(**content | {"learned": _learned(content.get("learned"))})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SEVERAL', 'Phrase', 'is_medical', 'Witnesses', 'record_keys', 'verdict_keys', 'Memory']
 
-# %% ../../../nbs/evidence/learn/55_memory.ipynb #a81ffbde
+# %% ../../../nbs/evidence/learn/55_memory.ipynb #d71724bc
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from typing import Any, Self
 import numpy as np
 
 from ...core.scores import Code
-from ...evaluation.counts import as_matrices
+from ...evaluation.matrices import as_matrices
 from .lexicon import SOURCES, UNKNOWN_WEIGHT, Lexicon, Match, Term
 from .notes import Note, Verdict
 from .official import OfficialTerms, Tree

@@ -8,12 +8,12 @@ __all__ = ['for_spreadsheet', 'for_latex', 'for_markdown', 'for_terminal']
 # %% ../../nbs/reporting/10_escaping.ipynb #a3b728fa
 import re
 
-# %% ../../nbs/reporting/10_escaping.ipynb #4766abe0
+# %% ../../nbs/reporting/10_escaping.ipynb #8fb76c4b
 def for_spreadsheet(cell: object) -> object:
     """`cell`, safe to write to a CSV file."""
-    return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
+    return f"'{cell}" if isinstance(cell, str) and re.match(r"'*(?:\s*[=+\-@]|[\t\r])", cell) else cell
 
-# %% ../../nbs/reporting/10_escaping.ipynb #ad40ed31
+# %% ../../nbs/reporting/10_escaping.ipynb #0d99c605
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": "$<$", ">": "$>$", "|": "$|$",
     "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "−": "$-$", "–": "--", "×": r"$\times$", "÷": r"$\div$", "²": "$^2$",
@@ -25,12 +25,12 @@ def for_latex(text: str) -> str:
     """`text`, as pdfLaTeX should print it."""
     return text.translate(str.maketrans(_LATEX))
 
-
+# %% ../../nbs/reporting/10_escaping.ipynb #93625c1f
 def for_markdown(text: str) -> str:
     """`text`, on one line and with no markup."""
     return re.sub(r"([\\`*_\[\]<>|$&])", r"\\\1", " ".join(text.split()))
 
-
+# %% ../../nbs/reporting/10_escaping.ipynb #0d7fd223
 def for_terminal(text: str) -> str:
     """`text`, on one line and with no control characters."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)

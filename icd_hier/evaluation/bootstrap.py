@@ -16,7 +16,12 @@ import pandas as pd
 
 from ..core.scores import Array
 
-# %% ../../nbs/evaluation/10_bootstrap.ipynb #0780c735
+# %% ../../nbs/evaluation/10_bootstrap.ipynb #58bc6d94
+def _resampled(draws: Array) -> Array:
+    resampled: Array = draws[1:][np.isfinite(draws[1:])]
+    return resampled if len(resampled) else np.array([np.nan])
+
+# %% ../../nbs/evaluation/10_bootstrap.ipynb #af5d904b
 @dataclass(frozen=True)
 class Estimate:
     """`draws[0]` is the value on the data as it is; the rest are its values on the resamples."""
@@ -28,21 +33,17 @@ class Estimate:
         return float(self.draws[0])
 
     @property
-    def _resampled(self) -> Array:
-        resampled: Array = self.draws[1:][np.isfinite(self.draws[1:])]
-        return resampled if len(resampled) else np.array([np.nan])
-
-    @property
     def interval(self) -> tuple[float, float]:
         """The 95% interval: the 2.5th and 97.5th percentiles."""
-        low, high = np.percentile(self._resampled, [2.5, 97.5])
+        low, high = np.percentile(_resampled(self.draws), [2.5, 97.5])
         return float(low), float(high)
 
     @property
     def p_value(self) -> float:
         """Two-sided, against a true value of 0."""
-        rarer_side = min((~(self._resampled > 0)).sum(), (~(self._resampled < 0)).sum())
-        return min(2 * (int(rarer_side) + 1) / (len(self._resampled) + 1), 1.0)
+        resampled = _resampled(self.draws)
+        rarer_side = min((~(resampled > 0)).sum(), (~(resampled < 0)).sum())
+        return min(2 * (int(rarer_side) + 1) / (len(resampled) + 1), 1.0)
 
     def __sub__(self, other: Estimate) -> Estimate:
         return Estimate(self.draws - other.draws)
@@ -56,7 +57,7 @@ class Estimate:
         text = "{:z{s}} ({:z{s}}, {:z{s}})".format(self.value, *self.interval, s=style)
         return text.replace("-", "−") if np.isfinite(self.value) else "–"
 
-# %% ../../nbs/evaluation/10_bootstrap.ipynb #be22bf2a
+# %% ../../nbs/evaluation/10_bootstrap.ipynb #dd26ca91
 class Bootstrap:
     """Resamples of the patients behind some notes."""
 
@@ -82,9 +83,8 @@ class Bootstrap:
         if not issparse(by_patient):
             return np.concatenate([then(block @ by_patient) for block in blocks])
         by_column = by_patient.T.tocsr()
-        with ThreadPoolExecutor(
-            joblib.cpu_count()
-        ) as threads:  # a block stays in the cache, and scipy lets go of the GIL
+        # A block stays in the processor's cache, and scipy lets other threads run.
+        with ThreadPoolExecutor(joblib.cpu_count()) as threads:
             return np.concatenate(
                 list(threads.map(lambda block: then((by_column @ np.ascontiguousarray(block.T)).T), blocks))
             )

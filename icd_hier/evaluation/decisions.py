@@ -16,7 +16,7 @@ from ..core.errors import require
 from ..core.scores import Array, CodeLists, Scores
 from .validation import best_threshold, cuts
 
-# %% ../../nbs/evaluation/35_decisions.ipynb #3577e50d
+# %% ../../nbs/evaluation/35_decisions.ipynb #68639b8d
 def precision_bound(hits: Array, patients: Array, risk: float = 0.05) -> float:
     """A lower bound on the share of `hits`, given the number of each one's patient. It is too high with chance `risk`."""
     from scipy.special import betaincinv  # slow to import, and coding does not need it
@@ -28,7 +28,7 @@ def precision_bound(hits: Array, patients: Array, risk: float = 0.05) -> float:
     size = len(hits) / max(clustered / independent, 1) if independent else len(np.unique(patients))
     return float(betaincinv(size * precision, size * (1 - precision) + 1, risk)) if precision else 0.0
 
-
+# %% ../../nbs/evaluation/35_decisions.ipynb #fe982ebc
 def codes_needed(precision: float) -> int:
     """The fewest codes that we test a precision on: enough to allow for a few errors."""
     return round(10 / (1 - precision))
@@ -52,7 +52,7 @@ def accept_threshold(scores: Scores, gold: CodeLists, patients: Sequence[str], p
             size = kept[cut] * 1.05
     return min(passed, default=None)
 
-# %% ../../nbs/evaluation/35_decisions.ipynb #a3c1ba7e
+# %% ../../nbs/evaluation/35_decisions.ipynb #fad3f7c1
 NEAR_MISS = 0.75  # of the threshold
 
 
@@ -66,7 +66,7 @@ class DecisionSettings:
     def __post_init__(self) -> None:
         require(0 < self.accept_precision < 1, "Give a precision between 0 and 1, such as 0.9.")
 
-
+# %% ../../nbs/evaluation/35_decisions.ipynb #7261d469
 @dataclass(frozen=True)
 class Decision:
     """The step from probabilities to assigned codes and review flags."""

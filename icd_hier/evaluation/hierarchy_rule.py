@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['F1_TO_SPARE', 'expected_distance', 'with_parents', 'HierarchyRule']
 
-# %% ../../nbs/evaluation/40_hierarchy_rule.ipynb #184d08b8
+# %% ../../nbs/evaluation/40_hierarchy_rule.ipynb #269f66a4
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from os.path import commonprefix
@@ -13,7 +13,7 @@ from typing import Self
 
 import numpy as np
 
-from ..core.scores import Array, CodeLists, Scores
+from ..core.scores import Array, Code, CodeLists, Scores
 from .thresholds import threshold_for_volume
 from ..icd.catalogue import nearest_listed
 from ..icd.distance import level_penalty
@@ -30,44 +30,48 @@ def expected_distance(scores: Scores) -> Array:
         expected += np.exp(np.bincount(group, log_absent))[group] * (level_penalty(level) - level_penalty(level + 1))
     return expected / level_penalty(0)
 
-# %% ../../nbs/evaluation/40_hierarchy_rule.ipynb #4f600706
+# %% ../../nbs/evaluation/40_hierarchy_rule.ipynb #b35819bd
 _STANDS_OUT = 0.6  # of the category's probability
 
 
+def _parent(codes: list[Code], chances: Array, threshold: float) -> tuple[Code, float] | None:
+    """The parent to give for one category's codes, best first, and its probability; None if there is no need."""
+    if chances[0] >= min(threshold, _STANDS_OUT * chances.sum()):
+        return None
+    parent = nearest_listed(commonprefix(codes[:2])) or ""
+    chance = 1 - np.prod(1 - chances[[code.startswith(parent) for code in codes]])
+    return (parent, float(chance)) if parent and chance >= threshold else None
+
+# %% ../../nbs/evaluation/40_hierarchy_rule.ipynb #90e79760
+def _categories(scores: Scores, threshold: float) -> list[list[int]]:
+    """The entries of each note's each category, best first."""
+    categories = defaultdict(list)
+    for entry in np.flatnonzero(scores.assignable >= threshold / 5):
+        categories[scores.rows[entry], path(scores.codes[scores.columns[entry]])[2]].append(int(entry))
+    return list(categories.values())
+
+# %% ../../nbs/evaluation/40_hierarchy_rule.ipynb #ee7c3f92
 def with_parents(scores: Scores, threshold: float) -> Scores:
     """`scores`, with the best code of each unsure category replaced by a parent."""
     codes, columns, probability = list(scores.codes), scores.columns.copy(), scores.probability.copy()
-    barred, categories = scores.assignable < probability, defaultdict(list)
-    origin = np.arange(len(columns))  # whose evidence and variance each entry has
-    for entry in np.flatnonzero(scores.assignable >= threshold / 5):
-        categories[scores.rows[entry], path(codes[columns[entry]])[2]].append(entry)
-    for entries in categories.values():
-        chances = probability[entries]
-        if chances[0] >= min(threshold, _STANDS_OUT * chances.sum()):
-            continue
-        parent = nearest_listed(commonprefix([codes[columns[entry]] for entry in entries[:2]])) or ""
-        below = [entry for entry in entries if codes[columns[entry]].startswith(parent)]
-        if parent and (chance := 1 - np.prod(1 - probability[below])) >= threshold:
-            in_note = scores.entries(scores.rows[entries[0]])
-            barred[
-                [i for i in in_note if codes[columns[i]].startswith(parent) or parent.startswith(codes[columns[i]])]
-            ] = True
+    barred, origin = scores.assignable < probability, np.arange(len(columns))  # whose evidence and variance each has
+    for entries in _categories(scores, threshold):
+        if found := _parent([codes[column] for column in columns[entries]], probability[entries], threshold):
+            parent, chance = found
+            in_note = {i: codes[columns[i]] for i in scores.entries(scores.rows[entries[0]])}
+            barred[[i for i, code in in_note.items() if code.startswith(parent) or parent.startswith(code)]] = True
             codes += [] if parent in codes else [parent]
-            best = next((i for i in in_note if codes[columns[i]] == parent), entries[0])
-            columns[best], probability[best], barred[best], origin[best] = (
-                codes.index(parent),
-                chance,
-                False,
-                entries[0],
-            )
+            best = next((i for i, code in in_note.items() if code == parent), entries[0])
+            columns[best], probability[best] = codes.index(parent), chance
+            barred[best], origin[best] = False, entries[0]
     order = np.lexsort((-probability, scores.rows))
     return replace(
         scores, codes=codes, columns=columns[order], probability=probability[order], barred=barred[order],
-        variance=None if scores.variance is None else scores.variance[origin[order]],
+        variance=None if scores.variance is None else scores.variance[origin[order]], written=None,
         evidence=scores.evidence and [scores.evidence[entry] for entry in origin[order]],
     )  # fmt: skip
 
-# %% ../../nbs/evaluation/40_hierarchy_rule.ipynb #5e21ea68
+# %% ../../nbs/evaluation/40_hierarchy_rule.ipynb #067708ba
 _WEIGHTS = (0, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2)
 F1_TO_SPARE = 0.01
 
@@ -76,7 +80,7 @@ def _worth(scores: Scores, weight: float) -> Array:
     """One minus the cost, scaled to lie between 0 and 1."""
     return (scores.probability + weight * (1 - expected_distance(scores))) / (1 + weight) * (scores.assignable > 0)
 
-
+# %% ../../nbs/evaluation/40_hierarchy_rule.ipynb #8f5559ce
 @dataclass(frozen=True)
 class HierarchyRule:
     """Assigns the codes with the least expected cost."""
@@ -94,7 +98,8 @@ class HierarchyRule:
             total = count_errors(gold, lists).sum()
             return 2 * total["right"] / max(total["predicted"] + total["gold"], 1), total["td"]
 
-        plain, widened, options = scores.assignable >= plain_threshold, with_parents(scores, plain_threshold), []
+        plain = scores.assignable >= plain_threshold if scores.written is None else scores.written
+        widened, options = with_parents(scores, plain_threshold), []
         for weight in _WEIGHTS:
             worth = _worth(widened, weight)
             threshold = threshold_for_volume(replace(widened, probability=worth), plain.sum() / scores.notes)

@@ -28,7 +28,7 @@ def best_threshold(scores: Scores, gold: CodeLists) -> tuple[float, float]:
     f1 = 2 * np.cumsum(scores.hits(gold)[order])[kept - 1] / (kept + sum(map(len, gold)))
     return (float(thresholds[f1.argmax()]), float(f1.max())) if f1.any() else (0.5, 0.0)
 
-# %% ../../nbs/evaluation/22_validation.ipynb #a86318cf
+# %% ../../nbs/evaluation/22_validation.ipynb #54fbcfcf
 def validation_f1(scores: Scores, gold: CodeLists) -> float:
     """The micro-F1 of the codes that a generator wrote; for any other model, that of its best threshold."""
     if scores.written is None:

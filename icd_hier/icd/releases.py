@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['FIRST_DAY', 'NEWEST_DAY', 'NEWEST', 'LAST_DAY', 'read_code_lists', 'read_conversions', 'build_releases', 'Release',
-           'release_name', 'release_on', 'shows_month_first', 'parse_day', 'History', 'history', 'write_with_release']
+           'release_name', 'release_on', 'releases', 'known_codes', 'shows_month_first', 'parse_day', 'History',
+           'history', 'write_with_release']
 
 # %% ../../nbs/icd/50_releases.ipynb #382edc12
 import gzip
@@ -125,7 +126,7 @@ def _table() -> _Table:
     releases = {code: flags for flags, codes in table["codes"].items() for code in codes.split()}
     return _Table([date.fromisoformat(day) for day in table["days"]], releases, table["titles"], table["replaced"])
 
-# %% ../../nbs/icd/50_releases.ipynb #afbe7c81
+# %% ../../nbs/icd/50_releases.ipynb #4a15fe45
 @cache
 def _successors() -> dict[Code, list[Code]]:
     successors = defaultdict(list)
@@ -142,7 +143,7 @@ def _categories() -> dict[str, list[Code]]:
         categories[code[:3]].append(code)
     return dict(categories)
 
-
+# %% ../../nbs/icd/50_releases.ipynb #49c69181
 def _stem(code: Code) -> str:
     """A code without its seventh character and placeholders."""
     return code[:7].rstrip("X") if code[7:].isalpha() else code
@@ -189,7 +190,7 @@ class Release:
             return []
         return sorted(_converted(code, self) or _nearest(code, self), key=lambda other: _distance(code, other))
 
-# %% ../../nbs/icd/50_releases.ipynb #89515fd4
+# %% ../../nbs/icd/50_releases.ipynb #96acd116
 def _converted(code: Code, release: Release) -> set[Code]:
     is_gone = "1" in _table().releases.get(code, "")[: release.number]
     links, found, seen, waiting = _successors() if is_gone else _table().replaced, set(), {code}, [code]
@@ -204,7 +205,7 @@ def _converted(code: Code, release: Release) -> set[Code]:
         found |= {other for other in _nearest(code, release) if other.startswith(_stem(code))}
     return found
 
-
+# %% ../../nbs/icd/50_releases.ipynb #c61260b9
 def _nearest(code: Code, release: Release) -> set[Code]:
     seventh = code[7:] if code[7:].isalpha() else ""
     family = [
@@ -251,6 +252,16 @@ def release_on(day: date | None) -> Release:
         _warn_of_age(began)
     # The update that ships changed no code, so the table does not list it.
     return Release(NEWEST.name if day >= NEWEST_DAY else release_name(began), number)
+
+# %% ../../nbs/icd/50_releases.ipynb #d94f61ed
+def releases() -> dict[str, Release]:
+    """Each release that we know, by its name, the oldest first."""
+    return {release.name: release for release in map(release_on, _table().days)} | {NEWEST.name: NEWEST}
+
+
+def known_codes() -> list[Code]:
+    """Every code that any release bills, in order."""
+    return sorted(_table().releases.keys() | set(filter(is_billable, catalogue().titles)))
 
 # %% ../../nbs/icd/50_releases.ipynb #946ef1eb
 _TIME = r"(?:[T ,]+\d\d?:\d\d(?::\d\d(?:\.\d+)?)? ?(?:[AP]M)? ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?)?)?"

@@ -5,20 +5,32 @@
 # %% auto #0
 __all__ = ['Note', 'read_inputs']
 
-# %% ../../nbs/app/35_inputs.ipynb #c8ca3426
+# %% ../../nbs/app/35_inputs.ipynb #145ad5c5
 import sqlite3
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
 from ..core.errors import UserError, require
 from ..core.progress import say
-from ..data.tables import MAX_NOTE_CHARACTERS, TABLE_SUFFIXES, table_format
-from ..data.user_table import Columns, named_rows
+from ..data.columns import Columns, needs_of
+from ..data.decoding import decoded, refuse_documents
+from icd_hier.data.tables import (
+    LONGEST_LINE,
+    MAX_NOTE_CHARACTERS,
+    PAST_THE_LIMIT,
+    TABLE_SUFFIXES,
+    SetAside,
+    as_text,
+    reject,
+    starts_a_table,
+    table_format,
+)
+from ..data.user_table import named_rows
 
-# %% ../../nbs/app/35_inputs.ipynb #bb4b0caa
+# %% ../../nbs/app/35_inputs.ipynb #38da1657
 class Note(NamedTuple):
     """A text to code, and where it was found."""
 
@@ -26,63 +38,105 @@ class Note(NamedTuple):
     text: str
     place: str
     date: str = ""  # as 2021-03-25, if its table has one
+    patient_id: str = ""
+    others: Mapping[str, str] = {}  # the user's other columns, if asked for
+    split: str = ""  # as its table has it
 
 
-def _text_note(source: Path | int, note_id: str, place: str) -> Note:
+class _Reading(NamedTuple):
+    columns: Columns
+    keep: Sequence[str]
+    set_aside: SetAside | None
+
+# %% ../../nbs/app/35_inputs.ipynb #8807a74c
+def _table_notes(path: Path, reading: _Reading) -> Iterator[Note]:
+    number = 0
     try:
-        with open(source, encoding="utf-8-sig", newline="", closefd=isinstance(source, Path)) as file:
-            text = file.read(MAX_NOTE_CHARACTERS + 1)
-    except UnicodeDecodeError:
-        text = "\0"
-    require("\0" not in text, f"{place} is not UTF-8 text. Save it as plain text in UTF-8.")
-    require(
-        len(text) <= MAX_NOTE_CHARACTERS,
-        f"{place} is past the limit of {MAX_NOTE_CHARACTERS:,} characters a note. Give each note a file of its own.",
-    )
-    return Note(note_id, text, place)
+        for number, row in named_rows(path, reading.columns, "text", keep=reading.keep, set_aside=reading.set_aside):
+            day, patient, split = (as_text(row.get(key)) for key in ["date", "patient_id", "split"])
+            yield Note(
+                row["note_id"], row["text"], f"Row {number} of {path.name}", day, patient, row.get("others", {}), split
+            )
+    except UserError as error:
+        if not number or reading.set_aside is None:
+            raise
+        reject(f"All after row {number} of {path.name}", f"{error} Nothing after it was read.", reading.set_aside)
 
+# %% ../../nbs/app/35_inputs.ipynb #5066af6f
+def _start_of(source: Path | int, place: str, encoding: str) -> str:
+    with open(source, "rb", closefd=isinstance(source, Path)) as file:
+        data = file.read(4 * MAX_NOTE_CHARACTERS + 4)  # no character takes more than four bytes
+        rest = file.readline(LONGEST_LINE)
+    refuse_documents(data[:10_000], place)
+    require(len(rest) < LONGEST_LINE, f"{place} is {PAST_THE_LIMIT} Give each note a file of its own.")
+    # In UTF-16, a line feed has a second byte, which is zero.
+    return decoded(data + rest + bytes(len(rest) % 2 * rest.endswith(b"\0\n")), place, encoding)
 
-def _folder_notes(folder: Path) -> Iterator[Note]:
+# %% ../../nbs/app/35_inputs.ipynb #3df349b7
+def _file_notes(source: Path | int, note_id: str, place: str, reading: _Reading) -> Iterator[Note]:
+    try:
+        text = _start_of(source, place, reading.columns.encoding)
+        if is_table := starts_a_table(text, needs_of(reading.columns, "text")[:1]):
+            require(isinstance(source, Path) and source.is_file(), f"{place} is a table. Save it, and name the file.")
+        else:
+            require(len(text) <= MAX_NOTE_CHARACTERS, f"{place} is {PAST_THE_LIMIT} Give each note a file of its own.")
+    except (UserError, OSError) as error:
+        message = f"{place} cannot be read: {error.strerror}." if isinstance(error, OSError) else str(error)
+        reject(place, message, reading.set_aside)
+        return
+    yield from _table_notes(source, reading) if is_table and isinstance(source, Path) else [Note(note_id, text, place)]
+
+# %% ../../nbs/app/35_inputs.ipynb #35d5e527
+def _folder_notes(folder: Path, reading: _Reading) -> Iterator[Note]:
     files = sorted(
         path
         for path in folder.rglob("*")
         if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     )
     texts = [path for path in files if path.suffix.lower() in (".txt", ".md", "")]
-    require(texts, f"{folder} has no .txt or .md files. To code a table, name the file itself.")
+    cure = "Save Word, PDF and RTF files as plain text. To code a table, name the file itself."
+    require(texts, f"{folder} has no .txt or .md files. {cure}")
     if len(texts) < len(files):
-        say(f"Left out {len(files) - len(texts)} files in {folder} that are not .txt or .md.")
+        say(f"Left out {len(files) - len(texts)} files in {folder} that are not .txt or .md. {cure}")
     for number, path in enumerate(texts, start=1):
-        yield _text_note(path, path.stem, f"Text file {number} of {folder}")
+        yield from _file_notes(path, path.stem, f"Text file {number} of {folder}", reading)
 
-
-def _is_table(source: str) -> bool:
-    return not Path(source).is_dir() and table_format(Path(source)) in (*TABLE_SUFFIXES, ".xls", ".json")
-
-
-def _notes_in(source: str, columns: Columns) -> Iterator[Note]:
+# %% ../../nbs/app/35_inputs.ipynb #a77ce784
+def _notes_in(source: str, reading: _Reading) -> Iterator[Note]:
     path = Path(source)
     if source == "-":
-        yield _text_note(sys.stdin.fileno(), "stdin", "Standard input")
-    elif path.is_dir():
-        yield from _folder_notes(path)
-    elif _is_table(source):
-        yield from (
-            Note(row["note_id"], row["text"], f"Row {number} of {path.name}", row.get("date", ""))
-            for number, row in named_rows(path, columns, "text")
-        )
-    else:
-        yield _text_note(path, path.stem, source)
+        return _file_notes(sys.stdin.fileno(), "stdin", "Standard input", reading)
+    if path.is_dir():
+        return _folder_notes(path, reading)
+    if table_format(path) in (*TABLE_SUFFIXES, ".xls", ".json") or path.suffix.lower() == ".gz":
+        return _table_notes(path, reading)
+    return _file_notes(path, path.stem, source, reading)
 
-# %% ../../nbs/app/35_inputs.ipynb #e1518230
-def read_inputs(sources: Sequence[str], columns: Columns) -> Iterator[Note]:
-    """Each distinct note of `sources`, in order."""
+
+def _is_table(source: str, columns: Columns) -> bool:
+    path = Path(source)
+    return path.is_file() and (
+        table_format(path) in TABLE_SUFFIXES
+        or path.suffix.lower() == ".gz"
+        or starts_a_table(_start_of(path, source, columns.encoding), needs_of(columns, "text")[:1])
+    )
+
+
+def _check_sources(sources: Sequence[str], columns: Columns) -> None:
     for source in sources:
         require(source == "-" or Path(source).exists(), f"There is no file or folder {source}.")
-    require(not columns.date or any(map(_is_table, sources)), "--date-column is for a table. Give one day with --date.")
+    if (columns.date or columns.encounter) and not any(_is_table(source, columns) for source in sources):
+        raise UserError(
+            "--date-column is for a table. Give one day with --date."
+            if columns.date
+            else "--encounter-column is for a table."
+        )
+
+# %% ../../nbs/app/35_inputs.ipynb #f2f7c3a3
+def _distinct(notes: Iterator[Note], set_aside: SetAside | None) -> Iterator[Note]:
     with closing(sqlite3.connect("")) as seen:
         seen.execute("CREATE TABLE notes (id INTEGER PRIMARY KEY, text INTEGER)")
-        for note in (note for source in sources for note in _notes_in(source, columns)):
+        for note in notes:
             hashes = hash(note.note_id), hash((note.text, note.date))
             if seen.execute("INSERT OR IGNORE INTO notes VALUES (?, ?)", hashes).rowcount:
                 yield note
@@ -90,7 +144,18 @@ def read_inputs(sources: Sequence[str], columns: Columns) -> Iterator[Note]:
                 note.text.strip()
                 and not seen.execute("SELECT 1 FROM notes WHERE id = ? AND text = ?", hashes).fetchone()
             ):
-                raise UserError(
-                    f"{note.place} has the id of an earlier note, and another text{' or date' * bool(columns.date)}. Give each note its own id or file name."
+                fault = f"{note.place} has the id of an earlier note, and another text{' or date' * bool(note.date)}."
+                cure = (
+                    "Give each note its own id or file name, or name the numbers of a note's lines with --line-column."
                 )
-        require(seen.total_changes, "The input holds no notes.")
+                reject(note.place, f"{fault} {cure}", set_aside)
+        require(seen.total_changes, f"No note is left. {set_aside[0][1]}" if set_aside else "The input holds no notes.")
+
+
+def read_inputs(
+    sources: Sequence[str], columns: Columns, *, keep: Sequence[str] = (), set_aside: SetAside | None = None
+) -> Iterator[Note]:
+    """Each distinct note of `sources`, in order, with the columns in `keep`. A bad one is added to `set_aside`, or raises."""
+    _check_sources(sources, columns)
+    reading = _Reading(columns, keep, set_aside)
+    yield from _distinct((note for source in sources for note in _notes_in(source, reading)), set_aside)

@@ -4,19 +4,22 @@
 
 # %% auto #0
 __all__ = ['CORPUS_HELP', 'CorpusOption', 'ProfileOption', 'Overrides', 'ModelOption', 'Overwrite', 'AsJson', 'SplitFile',
-           'Holdout', 'Language', 'SplitByDate', 'Column', 'Practice', 'Day', 'DateColumn', 'Terms', 'given_columns',
-           'given_corpus', 'given_rules', 'print_facts']
+           'Holdout', 'Language', 'SplitByDate', 'Column', 'CodesColumns', 'EncounterColumn', 'LineColumn', 'Sheet',
+           'Encoding', 'Practice', 'Day', 'DateColumn', 'Terms', 'StrictCommand', 'given_columns', 'given_corpus',
+           'given_rules', 'print_facts']
 
-# %% ../../nbs/cli/10_options.ipynb #40728c7b
+# %% ../../nbs/cli/10_options.ipynb #e5269866
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperCommand
 
 from ..core.errors import require
 
-# %% ../../nbs/cli/10_options.ipynb #0317ef3e
-CORPUS_HELP = "synthetic, codiesp, codiesp-es, a MIMIC-IV folder, or a table of text and codes."
+# %% ../../nbs/cli/10_options.ipynb #bc8bfb78
+CORPUS_HELP = "synthetic, codiesp, codiesp-es, a MIMIC-IV or MDACE folder, or a table of text and codes."
 CorpusOption = Annotated[str, typer.Option(help=CORPUS_HELP)]
 ProfileOption = Annotated[str, typer.Option(help="test, quick, cpu or paper.")]
 Overrides = Annotated[
@@ -27,6 +30,8 @@ ModelOption = Annotated[
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a model that is in that folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+# %% ../../nbs/cli/10_options.ipynb #c87b07e9
 SplitFile = Annotated[Path | None, typer.Option("--split", help="A table of ids and their split: train, val or test.")]
 Holdout = Annotated[Literal["dev", "test"], typer.Option(help="The part of CodiEsp to report on.")]
 Language = Annotated[str, typer.Option(help="The language of a table's notes.")]
@@ -38,7 +43,23 @@ SplitByDate = Annotated[
         help="Split a table by time: the earliest notes train, and the latest test.",
     ),
 ]
+
+# %% ../../nbs/cli/10_options.ipynb #88035c20
 Column = Annotated[str, typer.Option(metavar="NAME", help="What your table calls this column.")]
+CodesColumns = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="A column of codes. Repeat it for several, the principal first."),
+]
+EncounterColumn = Annotated[
+    str, typer.Option(metavar="NAME", help="Read all the notes that share a value in this column as one chart.")
+]
+LineColumn = Annotated[str, typer.Option(metavar="NAME", help="The column that numbers the rows of a split note.")]
+Sheet = Annotated[str, typer.Option(metavar="NAME", help="The sheet to read, if a workbook has several tables.")]
+Encoding = Annotated[
+    str, typer.Option(metavar="NAME", help="A text file's encoding, unless it is UTF-8, UTF-16 or Windows-1252.")
+]
+
+# %% ../../nbs/cli/10_options.ipynb #4ca5ddba
 Practice = Annotated[
     Literal["outpatient", "inpatient", "findings"] | None,
     typer.Option(help="The rules to code by. If not given, each note's headings decide."),
@@ -54,24 +75,48 @@ Terms = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A table of term and code: your own names, and words never to code.")
 ]
 
-# %% ../../nbs/cli/10_options.ipynb #e154c7cf
-def given_columns(options: dict[str, Any]) -> dict[str, str]:
-    names = {"text": "text", "codes": "codes", "id": "note_id", "patient": "patient_id", "split": "split"}
-    given = {column: options[f"{option}_column"] for option, column in names.items() if f"{option}_column" in options}
-    return given | ({"date": options["date_column"]} if options.get("date_column") else {})
+# %% ../../nbs/cli/10_options.ipynb #37833aec
+class StrictCommand(TyperCommand):
+    """A command that refuses a second value for an option that takes one."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given: list[Any] = self.make_parser(ctx).parse_args(list(args))[2]
+        for option, times in Counter(given).items():
+            require(
+                times == 1 or option.multiple or option.is_flag,
+                f"{option.opts[0]} is given {times} times, and takes one value. Keep the one that you mean.",
+            )
+        return super().parse_args(ctx, args)
+
+# %% ../../nbs/cli/10_options.ipynb #5226262d
+_TABLE_OPTIONS = {
+    "text_column": "text", "codes_column": "codes", "id_column": "note_id", "patient_column": "patient_id",
+    "split_column": "split", "date_column": "date", "encounter_column": "encounter", "line_column": "line",
+    "sheet": "sheet", "encoding": "encoding",
+}  # fmt: skip
 
 
-def given_corpus(options: dict[str, Any]) -> Any:
+def given_columns(options: dict[str, Any]) -> dict[str, Any]:
+    """The fields of `Columns` that a command's options give."""
+    return {field: options[option] for option, field in _TABLE_OPTIONS.items() if options.get(option)}
+
+# %% ../../nbs/cli/10_options.ipynb #4226731e
+def given_corpus(options: dict[str, Any], set_aside: list[tuple[str, str]] | None = None) -> Any:
+    """The corpus that a command's options describe. A table's bad rows go into `set_aside`, if that is given."""
     from icd_hier.core.settings import Profile
     from icd_hier.data.loading import load_corpus
 
-    profile = Profile.load(options.get("profile", "quick"), options.get("overrides") or [])
-    reading = {name: options[name] for name in ["split_file", "holdout", "language"]}
     return load_corpus(
-        options["corpus"], profile=profile, date_column=options["split_by_date"], **reading, **given_columns(options)
+        options["corpus"],
+        profile=Profile.load(options.get("profile", "quick"), options.get("overrides") or []),
+        date_column=options.get("split_by_date"),
+        keep=options.get("keep") or (),
+        set_aside=set_aside,
+        **{name: options[name] for name in ["split_file", "holdout", "language"] if name in options},
+        **given_columns(options),
     )
 
-
+# %% ../../nbs/cli/10_options.ipynb #8c818923
 def given_rules(options: dict[str, Any]) -> dict[str, Any]:
     """The practice, the date and the terms, checked before any note is read."""
     from icd_hier.evidence.site_table import read_terms
@@ -85,6 +130,7 @@ def given_rules(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def print_facts(facts: dict[str, Any], as_json: bool) -> None:
+    """Print a command's findings, as JSON or as aligned lines."""
     from icd_hier.app.facts import facts_text
 
     print(facts_text(facts, as_json))

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['TEXT_NAMES', 'LINE_NAMES', 'texts_of']
 
-# %% ../../nbs/data/22_notes.ipynb #88558520
+# %% ../../nbs/data/22_notes.ipynb #7b6d8c76
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..core.errors import UserError, require
-from .tables import column_key
+from .tables import as_text, column_key
 
-# %% ../../nbs/data/22_notes.ipynb #a3ff1128
+# %% ../../nbs/data/22_notes.ipynb #8e8c9440
 TEXT_NAMES = ["text", "note_text", "report_text", "document_text"]
 LINE_NAMES = ["line", "line_number", "line_num", "line_no", "line_nbr", "note_line", "text_line"]
 
@@ -24,7 +24,7 @@ def _text_column(frame: Any) -> Any:
     require(keys.count(name) == 1, "The DataFrame needs one column 'text'. Rename yours, or pass that column alone.")
     for place, key in enumerate(keys):
         require(
-            key not in LINE_NAMES or 2 not in (lines := frame.iloc[:, place].tolist()) and "2" not in lines,
+            key not in LINE_NAMES or "2" not in map(as_text, frame.iloc[:, place]),
             f"The DataFrame's column '{key}' shows notes split over rows. Join each note's lines, or drop that column.",
         )
     return frame.iloc[:, keys.index(name)]

@@ -22,39 +22,9 @@ from ..runs.execution import is_done
 from ..runs.run import Run
 from ..training.devices import best_device
 
-# %% ../../nbs/app/15_dry_run.ipynb #f2e17aca
-_FREE = {
-    "epochs",
-    "patience",
-    "max_steps",
-    "learning_rate",
-    "alpha",
-    "decay",
-    "distance_form",
-    "cross_entropy",
-    "empty_penalty",
-    "window",
-    "keep_model",
-    "distance_weight",
-}
-
-
-_READING = [
-    "backbone",
-    "encoder",
-    "letters_only",
-    "prefix",
-    "max_tokens",
-    "window",
-    "sections",
-    "chunk_tokens",
-    "chunks_per_section",
-]
-
-
-def _encoded_notes(run: Run) -> str:
-    """A name for what a frozen encoder caches in `run`."""
-    return digest([run.code, run.corpus, [run.settings.get(name) for name in _READING]])
+# %% ../../nbs/app/15_dry_run.ipynb #51ac1fe6
+_FREE = set("epochs patience max_steps learning_rate alpha decay distance_form cross_entropy".split())
+_FREE |= {"empty_penalty", "window", "keep_model", "distance_weight"}
 
 
 def _pace(arm: Arm, paces: dict[str, Pace]) -> Pace:
@@ -69,7 +39,15 @@ def _pace(arm: Arm, paces: dict[str, Pace]) -> Pace:
             ) from None
     return paces[key]
 
+# %% ../../nbs/app/15_dry_run.ipynb #dac0c262
+_READING = "backbone encoder letters_only prefix max_tokens window sections chunk_tokens chunks_per_section".split()
 
+
+def _encoded_notes(run: Run) -> str:
+    """A name for what a frozen encoder caches in `run`."""
+    return digest([run.corpus, [run.settings.get(name) for name in _READING]])
+
+# %% ../../nbs/app/15_dry_run.ipynb #2b53cf6d
 def dry_run(
     corpus: Corpus, profile: str = "quick", overrides: Sequence[str] = (), only: Sequence[str] = (), seeds: int = 1
 ) -> Iterator[str]:

@@ -48,7 +48,7 @@ def _paths_to(code: Code, like: str) -> list[str]:
     wanted = stems(like)
     return sorted(set(found), key=lambda text: (len(stems(text) - wanted) - 2 * len(stems(text) & wanted), text))
 
-# %% ../../nbs/app/60_lookup.ipynb #29ee421c
+# %% ../../nbs/app/60_lookup.ipynb #4040993e
 _MOST_CODES, _LONGEST_PHRASE = 10, 1000
 
 
@@ -66,7 +66,7 @@ def _entry(code: Code, mention: Mention, release: Release, reason: str | None = 
         "reason": reason,
     }
 
-
+# %% ../../nbs/app/60_lookup.ipynb #9ab1f03c
 def _nearest(coding: Coding) -> Iterator[tuple[Code, Mention]]:
     for passage in coding.case.passages[:3]:
         if places := [place for place, word in enumerate(passage.words) if word.key != "site?"]:
@@ -127,7 +127,7 @@ def _as_code(query: str) -> Code | None:
     )
     return None
 
-# %% ../../nbs/app/60_lookup.ipynb #1f816bc3
+# %% ../../nbs/app/60_lookup.ipynb #6944bbbb
 def _listed(entries: list[dict[str, str]]) -> list[str]:
     return [f"{entry['code']:<8}  {entry['title']}" for entry in entries]
 
@@ -143,7 +143,7 @@ def _phrase_parts(found: dict[str, Any]) -> dict[str, list[str]]:
         (coded if entry["assigned"] else near).extend([*_listed([entry]), *(" " * 10 + line for line in lines)])
     return {f"As a diagnosis, in {found['release']}": coded or ["no code"], "Nearest other names": near}
 
-
+# %% ../../nbs/app/60_lookup.ipynb #92088b1c
 def _code_parts(found: dict[str, Any]) -> dict[str, list[str]]:
     status = f"{'Billable' if found['billable'] else 'Not billable'} in {found['release']}."
     ended = f" to {found['last_day']}" if found["last_day"] else ""

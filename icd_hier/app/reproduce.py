@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StudyError', 'run_notebook', 'reproduce']
 
-# %% ../../nbs/app/20_reproduce.ipynb #7c6e316e
+# %% ../../nbs/app/20_reproduce.ipynb #5daba287
 import os
 import shutil
 import sys
@@ -21,20 +21,28 @@ from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpecManager
 
 from .study import Study
-from ..core.errors import UserError
+from ..core.errors import UserError, require
 from ..core.progress import say
 from ..data.corpus import Corpus
 from ..experiments.planning import studies
+from ..models.registry import handed_on, register
 from ..reporting.exhibits import Exhibit
 from ..reporting.page import write_index
 from ..runs.placement import Placement
 from ..runs.worker import stored
 
-# %% ../../nbs/app/20_reproduce.ipynb #61cc8cb6
+# %% ../../nbs/app/20_reproduce.ipynb #27173fde
 class StudyError(Exception):
     """A study stopped on something other than a user's mistake."""
 
 
+def _reported(error: papermill.PapermillExecutionError, executed: Path) -> Exception:
+    if error.ename == "UserError" or "No space left on device" in error.evalue:
+        return UserError(error.evalue)
+    where = f"{executed.name} failed in cell [{error.exec_count}]"
+    return StudyError(f"{where} with {error.ename}: {error.evalue}\nIts traceback is in {executed}.")
+
+# %% ../../nbs/app/20_reproduce.ipynb #a39bfd7e
 def run_notebook(notebook: Path, executed: Path, parameters: dict[str, Any]) -> None:
     """Execute `notebook` into `executed`, passing on its progress messages."""
     executed.parent.mkdir(exist_ok=True)
@@ -52,16 +60,12 @@ def run_notebook(notebook: Path, executed: Path, parameters: dict[str, Any]) -> 
                 request_save_on_cell_execute=False,
             )
         except papermill.PapermillExecutionError as error:
-            if error.ename == "UserError" or "No space left on device" in error.evalue:
-                raise UserError(error.evalue) from None
-            raise StudyError(
-                f"{notebook.name} failed in cell [{error.exec_count}] with {error.ename}: {error.evalue}\nIts traceback is in {executed}."
-            ) from None
+            raise _reported(error, executed) from None
         finally:
             if kernel.has_kernel:
                 kernel.shutdown_kernel(now=True)
 
-# %% ../../nbs/app/20_reproduce.ipynb #e4929cac
+# %% ../../nbs/app/20_reproduce.ipynb #cd8543f5
 def _run_study(notebook: Path, out: Path, parameters: dict[str, Any]) -> None:
     for exhibit in Exhibit.all_in(out):
         if exhibit.study == notebook.stem:
@@ -73,32 +77,19 @@ def _run_study(notebook: Path, out: Path, parameters: dict[str, Any]) -> None:
             for file in exhibit.files(Path(staging)):
                 file.replace(out / file.name)
 
+# %% ../../nbs/app/20_reproduce.ipynb #57c7158d
+def _write_page(whole: Study, overrides: Sequence[str]) -> Path:
+    done = {exhibit.study for exhibit in Exhibit.all_in(whole.out) if exhibit.context == whole.context}
+    missing = [path.stem for path in studies() if path.stem not in done]
+    lists = {"Changed settings": overrides, "Not run, or not finished": missing}
+    notices = [f"{about}: {', '.join(items)}." for about, items in lists.items() if items]
+    return write_index(whole.out, whole.corpus, whole.profile.name, whole.context, notices)
 
-def reproduce(
-    corpus: Corpus,
-    profile: str = "quick",
-    overrides: Sequence[str] = (),
-    only: Sequence[str] = (),
-    seeds: int = 1,
-    out: Path | None = None,
-) -> Path:
-    """Run the studies on `corpus`, and give the path of `index.html`."""
-    notebooks, whole = studies(only), Study.open("", corpus, profile, overrides, seeds, out)
-    whole.profile.read(Placement)
-    try:
-        with FileLock(whole.out / ".lock", timeout=0):
-            return _reproduce(notebooks, whole, overrides)
-    except Timeout:
-        raise UserError(
-            f"Another reproduction is writing to {whole.out}. Wait for it, or name another folder with --out."
-        ) from None
-
-
+# %% ../../nbs/app/20_reproduce.ipynb #e9a951cc
 def _reproduce(notebooks: Sequence[Path], whole: Study, overrides: Sequence[str]) -> Path:
-    profile = whole.profile.name
     parameters = {
         "corpus": str(stored(whole.corpus)),
-        "profile": profile,
+        "profile": whole.profile.name,
         "overrides": list(overrides),
         "seeds": whole.seeds,
     }
@@ -113,10 +104,31 @@ def _reproduce(notebooks: Sequence[Path], whole: Study, overrides: Sequence[str]
             _run_study(notebook, whole.out.resolve(), parameters)
             say(f"Finished {notebook.stem} in {time.monotonic() - started:.0f} s")
     finally:
-        done = {exhibit.study for exhibit in Exhibit.all_in(whole.out) if exhibit.context == whole.context}
-        missing = ", ".join(path.stem for path in studies() if path.stem not in done)
-        notices = [f"Changed settings: {', '.join(overrides)}."] * bool(overrides) + [
-            f"Not run, or not finished: {missing}."
-        ] * bool(missing)
-        index = write_index(whole.out, whole.corpus, profile, whole.context, notices)
+        index = _write_page(whole, overrides)
     return index
+
+# %% ../../nbs/app/20_reproduce.ipynb #cee763bb
+def reproduce(
+    corpus: Corpus,
+    profile: str = "quick",
+    overrides: Sequence[str] = (),
+    only: Sequence[str] = (),
+    seeds: int = 1,
+    out: Path | None = None,
+    models: Sequence[str | type] = (),
+) -> Path:
+    """Run the studies on `corpus`, and give the path of `index.html`."""
+    notebooks, names = studies(only), [register(model) for model in models]
+    require(
+        not names or studies(["leaderboard"])[0] in notebooks,
+        "Your own model appears on the leaderboard alone. Add --only leaderboard.",
+    )
+    whole = Study.open("", corpus, profile, overrides, seeds, out)
+    whole.profile.read(Placement)
+    try:
+        with FileLock(whole.out / ".lock", timeout=0), handed_on(names):
+            return _reproduce(notebooks, whole, overrides)
+    except Timeout:
+        raise UserError(
+            f"Another reproduction is writing to {whole.out}. Wait for it, or name another folder with --out."
+        ) from None

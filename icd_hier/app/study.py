@@ -24,41 +24,45 @@ from ..models.registry import entry
 from ..reporting.exhibits import Exhibit, as_cells, claim
 from ..reporting.page import SYNTHETIC_NOTICE, exhibit_html
 
-# %% ../../nbs/app/10_study.ipynb #28d0e120
-def _describe(arms: Sequence[Arm]) -> list[str]:
-    models: dict[str, list[str]] = {}
-    for arm in arms:
-        settings, details = arm.settings, []
-        if pretrained := settings.get("backbone") or settings.get("encoder"):
-            details = [Path(pretrained).name, *["frozen encoder"] * settings["freeze_encoder"]]
-        details += [
-            text.format(settings[key])
-            for key, text in [("decoder_layers", "{} decoder layers"), ("max_width", "at most {} wide")]
-            if settings.get(key)
-        ]
-        if "epochs" in settings:
-            details += [
-                f"up to {settings['max_steps']} updates"
-                if settings["max_steps"]
-                else f"up to {settings['epochs']} epoch{'s' * (settings['epochs'] > 1)}"
-            ]
-        models.setdefault(", ".join(details), []).append(entry(arm.runs[0].model).label)
-    named = [
-        ", ".join(dict.fromkeys(labels)) + (f" ({details})" if details else "") for details, labels in models.items()
-    ]
-    labels, seeds = arms[0].labels, len(arms[0].runs)
-    kind = (
-        f"codes of up to {labels.settings.code_length} characters"
-        if labels.settings.code_length
-        else "full-length codes"
-    )
-    scope = f"{len(labels.codes):,} {kind}, which cover {labels.coverage(arms[0].corpus):.0%} of the gold codes"
-    return [
-        f"Models: {'; '.join(named)}; {seeds} seed{'s' * (seeds > 1)}.",
-        f"Labels: {f'all gold {kind}' if labels.settings.any_code else scope} in the {len(arms[0].gold()):,} test notes.",
-    ]
+# %% ../../nbs/app/10_study.ipynb #da1b9ed5
+_LIMITS = {"decoder_layers": "{} decoder layers", "max_width": "at most {} wide"}
 
-# %% ../../nbs/app/10_study.ipynb #e3898578
+
+def _details(settings: dict[str, Any]) -> str:
+    details = []
+    if pretrained := settings.get("backbone") or settings.get("encoder"):
+        details = [Path(pretrained).name, *["frozen encoder"] * settings["freeze_encoder"]]
+    details += [text.format(settings[key]) for key, text in _LIMITS.items() if settings.get(key)]
+    if settings.get("max_steps"):
+        details.append(f"up to {settings['max_steps']} updates")
+    elif "epochs" in settings:
+        details.append(f"up to {settings['epochs']} epoch{'s' * (settings['epochs'] > 1)}")
+    return ", ".join(details)
+
+# %% ../../nbs/app/10_study.ipynb #c7afb778
+def _models(arms: Sequence[Arm]) -> str:
+    groups: dict[str, dict[str, None]] = {}
+    for arm in arms:
+        model = entry(arm.runs[0].model)
+        groups.setdefault(_details(arm.settings) if model.is_ours else "", {})[model.label] = None
+    named = [", ".join(labels) + (f" ({details})" if details else "") for details, labels in groups.items()]
+    seeds = len(arms[0].runs)
+    return f"Models: {'; '.join(named)}; {seeds} seed{'s' * (seeds > 1)}."
+
+# %% ../../nbs/app/10_study.ipynb #19fb41fa
+def _labels(arm: Arm) -> str:
+    labels, length = arm.labels, arm.labels.settings.code_length
+    kind = f"codes of up to {length} characters" if length else "full-length codes"
+    scope = f"{len(labels.codes):,} {kind}, which cover {labels.coverage(arm.corpus):.0%} of the gold codes"
+    return f"Labels: {f'all gold {kind}' if labels.settings.any_code else scope} in the {len(arm.gold()):,} test notes."
+
+# %% ../../nbs/app/10_study.ipynb #1f901730
+def _caption(experiment: Experiment, arms: Sequence[Arm], note: str) -> str:
+    source = f"Corpus: {experiment.corpus.name}. Profile: {experiment.profile.name}."
+    method = [_models(arms), _labels(arms[0])] if arms else []
+    return " ".join(filter(None, [note, source, *method, SYNTHETIC_NOTICE * experiment.corpus.synthetic]))
+
+# %% ../../nbs/app/10_study.ipynb #5253095c
 @dataclass
 class Study(Experiment):
     """One notebook's view of a reproduction."""
@@ -73,12 +77,14 @@ class Study(Experiment):
         name: str,
         corpus: str | Corpus,
         profile: str,
-        overrides: Iterable[str] = (),
+        overrides: str | Iterable[str] = (),
         seeds: int = 1,
         out: str | Path | None = None,
+        split: str | Path | None = None,
+        holdout: str = "dev",
     ) -> Self:
         """From a study's parameters. `overrides` are settings, as `key=value`."""
-        shared = cls.of(corpus, profile, overrides, seeds)
+        shared = cls.of(corpus, profile, overrides, seeds, split, holdout)
         folder = Path(out or workspace() / "results" / f"{shared.corpus.name}-{profile}")
         return cls(shared.corpus, shared.profile, seeds, name, claim(folder) if cls.planned is None else folder)
 
@@ -96,25 +102,11 @@ class Study(Experiment):
         claims: Sequence[Claim] = (),
     ) -> Any:
         """Write and show a table, or a figure with its `data`."""
-        source = f"Corpus: {self.corpus.name}. Profile: {self.profile.name}."
-        caption = " ".join(
-            filter(None, [note, source, *(_describe(arms) if arms else []), SYNTHETIC_NOTICE * self.corpus.synthetic])
-        )
         if figure and self.corpus.synthetic:  # a picture travels without its caption
             figure.suptitle("Synthetic data", x=0.995, ha="right", fontsize=7, color="0.35")
         order, cells = self.made.setdefault(name, len(self.made)), None if figure else as_cells(data)
         verdicts = [claim.row(self.corpus.synthetic) for claim in claims]
-        exhibit = Exhibit(
-            name,
-            title,
-            caption,
-            reading,
-            self.name,
-            order,
-            self.context,
-            cells,
-            None if published is None else as_cells(published),
-            verdicts,
-        )
+        caption, theirs = _caption(self, arms, note), None if published is None else as_cells(published)
+        exhibit = Exhibit(name, title, caption, reading, self.name, order, self.context, cells, theirs, verdicts)
         exhibit.write(self.out, data, figure)
         return HTML(exhibit_html(exhibit, self.out))

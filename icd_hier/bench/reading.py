@@ -21,7 +21,7 @@ from ..data.synthetic import generate_notes
 from ..data.text import clean
 from ..icd.codes import undotted
 
-# %% ../../nbs/bench/40_reading.ipynb #3092d0c2
+# %% ../../nbs/bench/40_reading.ipynb #fc636027
 MIMIC_NOTES = 122_000
 
 
@@ -41,7 +41,7 @@ def write_mimic(notes: pd.DataFrame, folder: Path) -> None:
         with writing(folder / f"{name}.csv.gz") as draft:
             table.to_csv(draft, index=False, compression={"method": "gzip", "compresslevel": 1})
 
-
+# %% ../../nbs/bench/40_reading.ipynb #0445958b
 def mimic_folder(notes: int) -> Path:
     """A folder of so many summaries, made once."""
     folder = cache_folder() / f"bench-mimic-{notes}"
@@ -50,7 +50,7 @@ def mimic_folder(notes: int) -> Path:
         apart(lambda: write_mimic(generate_notes(notes, words=1600), folder))
     return folder
 
-# %% ../../nbs/bench/40_reading.ipynb #772b71a2
+# %% ../../nbs/bench/40_reading.ipynb #b56f868f
 def _checksums(notes: Iterable[tuple[str, list[str]]]) -> list[int]:
     return sorted(zlib.crc32(f"{text} {list(map(undotted, codes))}".encode()) for text, codes in notes)
 
@@ -62,7 +62,7 @@ def _ours(folder: Path) -> Trial:
 
     return Trial(run, _checksums)
 
-
+# %% ../../nbs/bench/40_reading.ipynb #322c0021
 def _pandas(folder: Path) -> Trial:
     def run() -> Iterable[tuple[str, list[str]]]:
         diagnoses = pd.read_csv(folder / "hosp/diagnoses_icd.csv.gz", dtype={"icd_code": str}).query(
@@ -80,7 +80,7 @@ def _pandas(folder: Path) -> Trial:
 
     return Trial(run, _checksums)
 
-
+# %% ../../nbs/bench/40_reading.ipynb #281e2de5
 def reading(toy: bool) -> Contest:
     """Against pandas with its string methods."""
     folder = mimic_folder(notes := 30 if toy else MIMIC_NOTES)

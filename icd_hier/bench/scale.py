@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['scale']
 
-# %% ../../nbs/bench/45_scale.ipynb #ab288f37
+# %% ../../nbs/bench/45_scale.ipynb #59b68293
 import os
 import shutil
 from functools import partial
@@ -19,11 +19,11 @@ from .reading import MIMIC_NOTES, mimic_folder
 from ..core.files import write_record
 from ..core.scores import Scores
 from ..data.loading import load_corpus
-from ..evaluation.ranking import gold_matrix
+from ..evaluation.matrices import gold_matrix
 from ..experiments.arms import Arm
 from ..runs.run import RUN_FORMAT
 
-# %% ../../nbs/bench/45_scale.ipynb #6798c636
+# %% ../../nbs/bench/45_scale.ipynb #82548dad
 def _simulate(arm: Arm, first: Arm) -> None:
     folder, rng = arm.runs[0].folder, np.random.default_rng(0)
     if first.runs[0].finished:
@@ -39,7 +39,7 @@ def _simulate(arm: Arm, first: Arm) -> None:
         Scores.from_dense(arm.labels.codes, (1 / (1 + np.exp(7 - row)) for row in logits)).save(folder / f"{split}.npz")
     write_record(folder / "result.json", *RUN_FORMAT, {})
 
-
+# %% ../../nbs/bench/45_scale.ipynb #f34b6953
 def _exhibits(mimic: Path, scale: int) -> Trial:
     from icd_hier.experiments.planning import planned_arms, run_cells, studies  # these need the plotting tools
 
@@ -64,7 +64,7 @@ def _exhibits(mimic: Path, scale: int) -> Trial:
 
     return Trial(run, None, scale, repeats=1)
 
-
+# %% ../../nbs/bench/45_scale.ipynb #077ec475
 def _loading(mimic: Path, scale: int) -> Trial:
     return Trial(lambda: load_corpus(mimic), None, scale, repeats=1)
 

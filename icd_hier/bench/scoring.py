@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['simulated', 'metrics', 'bootstrap']
 
-# %% ../../nbs/bench/35_scoring.ipynb #cbac17bf
+# %% ../../nbs/bench/35_scoring.ipynb #8352e15c
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,12 @@ from scipy.sparse import csr_array, vstack
 from .contest import Contest, Trial
 from ..core.scores import Array
 from ..evaluation.bootstrap import Bootstrap
+from ..evaluation.matrices import assigned_matrix
 from ..evaluation.metrics import f1_scores
-from ..evaluation.ranking import assigned_matrix, auroc, mean_average_precision
+from ..evaluation.ranking import auroc
+from ..evaluation.validation import mean_average_precision
 
-# %% ../../nbs/bench/35_scoring.ipynb #32aaf97e
+# %% ../../nbs/bench/35_scoring.ipynb #4360fa72
 def simulated(notes: int, codes: int) -> tuple[Any, Array]:
     """Sparse gold codes, about 14 a note and long-tailed, and a model's dense probabilities."""
     rng, shares = np.random.default_rng(0), 1 / np.arange(5, codes + 5)
@@ -29,7 +31,7 @@ def simulated(notes: int, codes: int) -> tuple[Any, Array]:
         blocks.append(csr_array(gold, dtype=float))
     return vstack(blocks, format="csr"), scores
 
-
+# %% ../../nbs/bench/35_scoring.ipynb #6f3f6bba
 def _ours(shape: tuple[int, int]) -> Trial:
     truth, scores = simulated(*shape)
 
@@ -45,7 +47,7 @@ def _ours(shape: tuple[int, int]) -> Trial:
 
     return Trial(run)
 
-
+# %% ../../nbs/bench/35_scoring.ipynb #dd33fe3b
 def _scikit_learn(shape: tuple[int, int]) -> Trial:
     from sklearn import metrics
 
@@ -66,7 +68,7 @@ def _scikit_learn(shape: tuple[int, int]) -> Trial:
 
     return Trial(run)
 
-
+# %% ../../nbs/bench/35_scoring.ipynb #78b20ec7
 def _shape(toy: bool) -> tuple[int, int]:
     return (60, 20) if toy else (19_800, 7_942)
 
@@ -82,7 +84,7 @@ def metrics(toy: bool) -> Contest:
         tolerance=1e-6,
     )
 
-# %% ../../nbs/bench/35_scoring.ipynb #3ef3a7f6
+# %% ../../nbs/bench/35_scoring.ipynb #dccee717
 _RESAMPLES, _TIMED = 2000, 40
 
 
@@ -98,7 +100,7 @@ def _our_resamples(shape: tuple[int, int]) -> Trial:
         lambda f1: np.stack([f1["micro_f1"], f1["macro_f1"]], 1)[1 : _TIMED + 1],
     )
 
-
+# %% ../../nbs/bench/35_scoring.ipynb #cbc55c27
 def _their_resamples(shape: tuple[int, int]) -> Trial:
     from sklearn.metrics import multilabel_confusion_matrix
 
@@ -114,7 +116,7 @@ def _their_resamples(shape: tuple[int, int]) -> Trial:
         scale=_RESAMPLES / _TIMED,
     )
 
-
+# %% ../../nbs/bench/35_scoring.ipynb #5a31e577
 def bootstrap(toy: bool) -> Contest:
     """Micro-F1 and macro-F1 on each resample."""
     shape = _shape(toy)

@@ -38,7 +38,7 @@ def colour(model: str) -> str:
     """The colour of a registered model."""
     return _PALETTE[list(registry()).index(model) % len(_PALETTE)]
 
-# %% ../../nbs/experiments/10_arms.ipynb #4e4673fc
+# %% ../../nbs/experiments/10_arms.ipynb #8839e87a
 @cache
 def _labelled(corpus: Corpus, settings: LabelSettings) -> tuple[LabelSpace, Corpus]:
     labels = LabelSpace.fit(corpus, settings)
@@ -54,7 +54,7 @@ def _bootstrap(corpus: Corpus, split: str, resamples: int) -> Bootstrap:
 def _scores(file: Path) -> Scores:
     return Scores.load(file)
 
-
+# %% ../../nbs/experiments/10_arms.ipynb #7bd084ad
 def mean_over_seeds(results: Sequence[Mapping[str, Estimate]]) -> dict[str, Estimate]:
     """Each estimate that every seed has, over the seeds."""
     return {
@@ -63,7 +63,13 @@ def mean_over_seeds(results: Sequence[Mapping[str, Estimate]]) -> dict[str, Esti
         if all(name in result for result in results)
     }
 
-# %% ../../nbs/experiments/10_arms.ipynb #39276635
+# %% ../../nbs/experiments/10_arms.ipynb #021b2b45
+def _assigned(scores: Scores, decision: Decision, threshold: float | None) -> list[list[Code]]:
+    if threshold is not None:
+        scores, decision = replace(scores, written=None), replace(decision, threshold=threshold)
+    return scores.lists(decision.assigned(scores))
+
+# %% ../../nbs/experiments/10_arms.ipynb #cc860528
 @dataclass(frozen=True, eq=False)
 class Arm:
     """The runs of one model with one set of settings, a run for each seed."""
@@ -105,12 +111,9 @@ class Arm:
 
     def predictions(self, split: str = "test", thresholds: Sequence[float] | None = None) -> list[list[list[Code]]]:
         """For each seed, each note's assigned codes: at the run's own threshold, or at `thresholds`."""
-        decisions = [
-            replace(d, threshold=thresholds[seed]) if thresholds else d for seed, d in enumerate(self.decisions)
-        ]
         return [
-            (scores := _scores(run.folder / f"{split}.npz")).lists(d.assigned(scores))
-            for run, d in zip(self.runs, decisions, strict=True)
+            _assigned(_scores(run.folder / f"{split}.npz"), decision, thresholds[seed] if thresholds else None)
+            for seed, (run, decision) in enumerate(zip(self.runs, self.decisions, strict=True))
         ]
 
     def thresholds_matching(self, other: Arm) -> list[float]:

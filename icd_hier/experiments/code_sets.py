@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AVERAGES', 'DEPTHS', 'OnCodes', 'in_percent']
 
-# %% ../../nbs/experiments/50_code_sets.ipynb #1e9f6268
+# %% ../../nbs/experiments/50_code_sets.ipynb #0a5be49f
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,15 +14,28 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.scores import Code, Scores
-from ..evaluation.bootstrap import Estimate, over_seeds
+from ..core.scores import Array, Code, Scores
+from ..evaluation.bootstrap import Bootstrap, Estimate, over_seeds
+from ..evaluation.matrices import assigned_matrix, gold_matrix
 from ..evaluation.metrics import centred, f1_scores
-from ..evaluation.ranking import assigned_matrix, at_k, auroc, gold_matrix
+from ..evaluation.ranking import at_k, auroc
 from ..evaluation.thresholds import best_weighted_threshold
 from ..evaluation.uncertainty import error_auroc
 from .arms import Arm, mean_over_seeds
 
-# %% ../../nbs/experiments/50_code_sets.ipynb #0e39ffcf
+# %% ../../nbs/experiments/50_code_sets.ipynb #242fac1f
+def _validated(scores: Scores, gold: Sequence[Sequence[Code]], codes: Sequence[Code]) -> tuple[float, float]:
+    kept = set(codes)
+    among = [[code for code in note if code in kept] for note in gold]
+    return best_weighted_threshold(Scores.from_dense(codes, scores.dense(codes)), among)
+
+# %% ../../nbs/experiments/50_code_sets.ipynb #f8b5f4a7
+def _macro_auroc(table: Array, truth: Array, bootstrap: Bootstrap) -> Estimate:
+    notes, columns = np.arange(len(truth)), zip(table.T, truth.T, strict=True)
+    areas = pd.DataFrame([error_auroc(scores, gold, notes, bootstrap).draws for scores, gold in columns])
+    return Estimate(areas.mean().to_numpy())
+
+# %% ../../nbs/experiments/50_code_sets.ipynb #8f4d982c
 AVERAGES, DEPTHS = ["micro", "macro", "weighted"], [5, 10, 20]
 
 
@@ -44,12 +57,7 @@ class OnCodes:
     @cached_property
     def validation(self) -> list[tuple[float, float]]:
         """Each seed's threshold, and its weighted F1 on the validation notes."""
-        kept = set(self.codes)
-        gold = [[code for code in codes if code in kept] for codes in self.arm.gold("val")]
-        return [
-            best_weighted_threshold(Scores.from_dense(self.codes, run.scores("val").dense(self.codes)), gold)
-            for run in self.arm.runs
-        ]
+        return [_validated(run.scores("val"), self.arm.gold("val"), self.codes) for run in self.arm.runs]
 
     @cached_property
     def f1(self) -> dict[str, Estimate]:
@@ -70,17 +78,9 @@ class OnCodes:
 
     @cached_property
     def macro_auroc(self) -> Estimate:
-        """With its interval; a resample leaves out the codes that it has no gold note for."""
-        truth, notes, estimates = self._truth.toarray() > 0, np.arange(self._truth.shape[0]), []
-        for table in self._tables:
-            areas = pd.DataFrame(
-                [
-                    error_auroc(scores, gold, notes, self.arm.bootstrap()).draws
-                    for scores, gold in zip(table.T, truth.T, strict=True)
-                ]
-            )
-            estimates.append(Estimate(areas.mean().to_numpy()))
-        return over_seeds(estimates)
+        """With its interval."""
+        truth = self._truth.toarray() > 0
+        return over_seeds([_macro_auroc(table, truth, self.arm.bootstrap()) for table in self._tables])
 
     def areas(self) -> dict[str, float]:
         """A row of Table 2, 4 or 6."""
@@ -94,7 +94,7 @@ class OnCodes:
         pairs = {k: np.mean([at_k(self._truth, table, k) for table in self._tables], axis=0) for k in DEPTHS}
         return {f"{letter}@{k}": pairs[k][side] for side, letter in enumerate("PR") for k in DEPTHS}
 
-
+# %% ../../nbs/experiments/50_code_sets.ipynb #695482c1
 def in_percent(rows: Mapping[str, Mapping[str, float]]) -> pd.DataFrame:
     """A table with a row for each model, as the paper prints its own."""
     return pd.DataFrame(

@@ -10,7 +10,12 @@ from io import StringIO
 
 import pandas as pd
 
-# %% ../../nbs/experiments/60_later_published.ipynb #89f715d5
+# %% ../../nbs/experiments/60_later_published.ipynb #3dbf9f54
+def as_table(text: str) -> pd.DataFrame:
+    """A table that is written with bars, as text."""
+    return pd.read_csv(StringIO(text), sep="|", dtype=str, skipinitialspace=True)
+
+# %% ../../nbs/experiments/60_later_published.ipynb #ebb7795b
 _AREAS = "Model|AUROC micro|AUROC macro|AUROC weighted|F1 micro|F1 macro|F1 weighted"
 _AT_K = "Model|P@5|P@10|R@5|R@10"
 _CLINICALBERT = {
@@ -45,22 +50,19 @@ _CLINICALBERT = {
         Linear head|90.4|90.3|89.9|55.4|54.0|55.3
         Similarity|87.6|87.4|86.6|42.9|42.1|43.5""",
 }
+
+
+def clinicalbert_table(number: int) -> pd.DataFrame:
+    """One of Tables 2 to 6 of Verma, Jain and Ladsaria."""
+    return as_table(_CLINICALBERT[number])
+
+# %% ../../nbs/experiments/60_later_published.ipynb #3f79f098
 _VALIDATION = """Micro-F1|OM|EV|ER
     CNN|23.4|24.8|22.1
     Bi-GRU|29.2|30.3|27.5
     CAML|39.9|43.7|41.0
     MultiResCNN|36.6|42.9|38.4
     LAAT|40.8|43.5|44.2"""
-
-
-def as_table(text: str) -> pd.DataFrame:
-    """A table that is written with bars, as text."""
-    return pd.read_csv(StringIO(text), sep="|", dtype=str, skipinitialspace=True)
-
-
-def clinicalbert_table(number: int) -> pd.DataFrame:
-    """One of Tables 2 to 6 of Verma, Jain and Ladsaria."""
-    return as_table(_CLINICALBERT[number])
 
 
 def validation_table() -> pd.DataFrame:

@@ -27,16 +27,18 @@ def studies(only: Sequence[str] = ()) -> list[Path]:
             require_known("study", name, [path.stem.split("_", 1)[1] for path in notebooks])
     return sorted({names[name] for name in only}) or notebooks
 
-# %% ../../nbs/experiments/45_planning.ipynb #3845a574
+# %% ../../nbs/experiments/45_planning.ipynb #a43f96d7
 def run_cells(notebook: Path, parameters: dict[str, Any], tag: str | None = None) -> None:
     """Run a study in this process with `parameters`: all of it, or the cells with `tag`."""
-    variables = dict(parameters)
+    variables: dict[str, Any] = {}
     for cell in json.loads(notebook.read_bytes())["cells"]:
         tags = cell["metadata"].get("tags", [])
-        if cell["cell_type"] == "code" and "parameters" not in tags and (tag is None or tag in tags):
+        if cell["cell_type"] == "code" and (tag is None or {tag, "parameters"} & set(tags)):
             exec(compile("".join(cell["source"]), notebook.name, "exec"), variables)
+        if "parameters" in tags:
+            variables |= parameters
 
-
+# %% ../../nbs/experiments/45_planning.ipynb #7543ea86
 def planned_arms(notebook: Path, parameters: dict[str, Any]) -> list[tuple[Arm, Sampling | None]]:
     """Each arm that a study trains, with the dropout that it asks for."""
     Experiment.planned = planned = list[tuple[Arm, Sampling | None]]()

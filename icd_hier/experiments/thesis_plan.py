@@ -20,7 +20,7 @@ from .arms import Arm
 from .experiment import Experiment
 from ..models.pretrained.tokens import NoteTokenizer, TextSettings
 
-# %% ../../nbs/experiments/70_thesis_plan.ipynb #7b333212
+# %% ../../nbs/experiments/70_thesis_plan.ipynb #4bc2e913
 def token_counts(arm: Arm) -> Array:
     """How many tokens the training notes have for this arm's model; of 2,000 of them, if there are more."""
     from icd_hier.models.pretrained.backbones import load_tokenizer
@@ -29,7 +29,7 @@ def token_counts(arm: Arm) -> Array:
     reader = NoteTokenizer(load_tokenizer(arm.settings["backbone"]), filled(TextSettings, arm.settings))
     return np.array(reader.lengths(texts.sample(min(len(texts), 2000), random_state=0).tolist()))
 
-
+# %% ../../nbs/experiments/70_thesis_plan.ipynb #25f52240
 def input_lengths(wanted: Sequence[int], counts: Array) -> list[int]:
     """`wanted`, longest first; or as many quantiles of `counts`, if notes are short."""
     if (counts > max(wanted)).mean() >= 0.25:
@@ -51,7 +51,7 @@ def table_3_lengths(experiment: Experiment) -> list[int]:
     """The input lengths for this corpus."""
     return input_lengths(experiment.profile["input_lengths"], token_counts(experiment.arm("t5")))
 
-# %% ../../nbs/experiments/70_thesis_plan.ipynb #46b41b3d
+# %% ../../nbs/experiments/70_thesis_plan.ipynb #bd2d2a77
 F1_ALLOWANCE = 0.02
 
 
@@ -61,7 +61,7 @@ def best_candidate(table: pd.DataFrame) -> int:
     floor = min(table["micro_f1"][0], candidates["micro_f1"].max()) - F1_ALLOWANCE
     return int(candidates["td"][candidates["micro_f1"] >= floor].idxmin())
 
-
+# %% ../../nbs/experiments/70_thesis_plan.ipynb #a9a90435
 def search(experiment: Experiment) -> list[Arm]:
     """Train plain T5, and then a T5-HI for each α and λ."""
     plain = experiment.arm("t5", sweep=True)
@@ -82,7 +82,7 @@ def search_results(arms: Sequence[Arm]) -> pd.DataFrame:
     results = [arm.measure("val", arm.thresholds_matching(arms[0])) for arm in arms]
     return pd.DataFrame([{name: estimate.value for name, estimate in result.items()} for result in results])
 
-
+# %% ../../nbs/experiments/70_thesis_plan.ipynb #0417b3c0
 def headline_arms(experiment: Experiment) -> tuple[Arm, Arm]:
     """T5, and T5-HI with the α and λ that the search picks, trained in full."""
     arms = search(experiment)

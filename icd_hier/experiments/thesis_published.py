@@ -10,7 +10,7 @@ import pandas as pd
 
 from .later_published import as_table
 
-# %% ../../nbs/experiments/65_thesis_published.ipynb #db35dc33
+# %% ../../nbs/experiments/65_thesis_published.ipynb #0aa281e2
 _TABLES = {
     1: """Code|Eq. 6|Eq. 3
         R99.0|0.0231|0.01
@@ -43,6 +43,8 @@ _TABLES = {
         IIB|27,548|22,202
         IIT|18,950|16,237""",
 }
+
+# %% ../../nbs/experiments/65_thesis_published.ipynb #6fa77d64
 _CHAPTERS = {
     "Chapter": "A B C D E F G H I J K L M N O P Q R T Y Z",
     "T5-base": "0.51 0.55 0.73 0.74 0.89 0.72 0.69 0.49 0.85 0.78 0.79 0.53 0.61 0.83 0.85 0.00 0.17 0.63 0.33 0.47 0.89",
@@ -59,7 +61,7 @@ _RARE_CODES = {
     "Training notes": "20 23 24 26 28 32 34 34 38 39",
 }
 
-
+# %% ../../nbs/experiments/65_thesis_published.ipynb #432f12c0
 def thesis_table(number: int) -> pd.DataFrame:
     """One of the thesis's eight tables, as text and without its intervals."""
     if number in _TABLES:
@@ -68,7 +70,7 @@ def thesis_table(number: int) -> pd.DataFrame:
         {name: cells.split() for name, cells in {6: _CHAPTERS, 7: _COMMON_CODES, 8: _RARE_CODES}[number].items()}
     )
 
-
+# %% ../../nbs/experiments/65_thesis_published.ipynb #aee33596
 def thesis_results() -> pd.DataFrame:
     """Table 5 as numbers, indexed by our names for its metrics."""
     table = thesis_table(5).drop(columns="Metric").map(lambda cell: float(cell.replace(",", "")))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_cells', 'Exhibit', 'claim']
 
-# %% ../../nbs/reporting/40_exhibits.ipynb #cad377c3
+# %% ../../nbs/reporting/40_exhibits.ipynb #2a6543df
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -15,13 +15,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..core.errors import require
-from ..core.files import read_record, write_record, writing
+from ..core.files import read_record, require_writable, write_record, writing
 from .escaping import for_latex, for_markdown, for_spreadsheet
 
-# %% ../../nbs/reporting/40_exhibits.ipynb #efdcc6c9
-_FORMAT = ("exhibit", 1)
-
-
+# %% ../../nbs/reporting/40_exhibits.ipynb #c8add948
 def as_cells(table: pd.DataFrame) -> list[list[str]]:
     """The header and the rows of `table`, as they are printed."""
 
@@ -32,12 +29,7 @@ def as_cells(table: pd.DataFrame) -> list[list[str]]:
 
     return [list(map(str, table.columns)), *([text(cell) for cell in row] for row in table.itertuples(index=False))]
 
-
-def _write_csv(table: pd.DataFrame, path: Path) -> None:
-    with writing(path) as draft:
-        table.map(for_spreadsheet).to_csv(draft, index=False, float_format="%.6g", lineterminator="\n")
-
-# %% ../../nbs/reporting/40_exhibits.ipynb #3fa2da8f
+# %% ../../nbs/reporting/40_exhibits.ipynb #d7a95efc
 def _is_prose(column: Sequence[str]) -> bool:
     return any(cell[:1].isalpha() for cell in column[1:])
 
@@ -47,7 +39,7 @@ def _markdown(cells: list[list[str]], caption: str) -> str:
     header, *rows = ([for_markdown(cell) for cell in row] for row in cells)
     return "\n".join([for_markdown(caption), "", *(f"| {' | '.join(row)} |" for row in [header, rule, *rows]), ""])
 
-
+# %% ../../nbs/reporting/40_exhibits.ipynb #9783272b
 def _latex(cells: list[list[str]], caption: str, name: str) -> str:
     columns = "".join("l" if _is_prose(column) else "r" for column in zip(*cells, strict=True))
     header, *rows = (" & ".join(map(for_latex, row)) + r" \\" for row in cells)
@@ -62,7 +54,30 @@ def _latex(cells: list[list[str]], caption: str, name: str) -> str:
     ]
     return "\n".join(lines) + "\n"
 
-# %% ../../nbs/reporting/40_exhibits.ipynb #4532df06
+# %% ../../nbs/reporting/40_exhibits.ipynb #a2703192
+def _write_csv(table: pd.DataFrame, path: Path) -> None:
+    with writing(path) as draft:
+        table.map(for_spreadsheet).to_csv(draft, index=False, float_format="%.6g", lineterminator="\n")
+
+
+def _write_figure(figure: Figure, caption: str, base: Path) -> None:
+    for suffix, metadata in {
+        ".png": {"Description": caption},
+        ".pdf": {"Subject": caption, "CreationDate": None},
+    }.items():
+        with writing(base.with_suffix(suffix)) as draft:
+            figure.savefig(draft, dpi=200, metadata=metadata)
+
+
+def _write_table(cells: list[list[str]], caption: str, base: Path) -> None:
+    for suffix, text in {".md": _markdown(cells, caption), ".tex": _latex(cells, caption, base.name)}.items():
+        with writing(base.with_suffix(suffix)) as draft:
+            draft.write_text(text, encoding="utf-8")
+
+# %% ../../nbs/reporting/40_exhibits.ipynb #ad60c2e5
+_FORMAT = ("exhibit", 1)
+
+
 @dataclass(frozen=True)
 class Exhibit:
     """What `index.html` shows of a table or figure."""
@@ -87,20 +102,9 @@ class Exhibit:
         base, caption = folder / self.name, f"{self.title}. {self.caption}"
         _write_csv(data, base.with_suffix(".csv"))
         if self.cells:
-            for suffix, text in {
-                ".md": _markdown(self.cells, caption),
-                ".tex": _latex(self.cells, caption, self.name),
-            }.items():
-                with writing(base.with_suffix(suffix)) as draft:
-                    draft.write_text(text, encoding="utf-8")
+            _write_table(self.cells, caption, base)
         if figure:
-            # With no dates in them, the same figure is the same file.
-            for suffix, metadata in {
-                ".png": {"Description": caption},
-                ".pdf": {"Subject": caption, "CreationDate": None},
-            }.items():
-                with writing(base.with_suffix(suffix)) as draft:
-                    figure.savefig(draft, dpi=200, metadata=metadata)
+            _write_figure(figure, caption, base)
         write_record(base.with_suffix(".json"), *_FORMAT, asdict(self))
 
     def files(self, folder: Path) -> list[Path]:
@@ -117,7 +121,7 @@ class Exhibit:
             (cls(**read_record(path, *_FORMAT)) for path in records), key=lambda exhibit: (exhibit.study, exhibit.order)
         )
 
-# %% ../../nbs/reporting/40_exhibits.ipynb #2d850190
+# %% ../../nbs/reporting/40_exhibits.ipynb #64d2489c
 def claim(folder: Path) -> Path:
     """`folder`, if it is new, empty or already holds our results."""
     marker = folder / ".icd_hier_results"
@@ -126,6 +130,7 @@ def claim(folder: Path) -> Path:
         is_free or marker.exists(),
         f"{folder} holds files that are not our results. Name a new or empty folder with --out.",
     )
+    require_writable(folder, "the results", "Name another folder with --out")
     folder.mkdir(parents=True, exist_ok=True)
     marker.touch()
     return folder

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['calibrate_coder']
 
-# %% ../../nbs/app/50_calibrate.ipynb #69587965
+# %% ../../nbs/app/50_calibrate.ipynb #c4d3536a
 from dataclasses import replace
 from datetime import date
 from os import PathLike
@@ -15,10 +15,12 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import UserError, require
+from ..core.files import require_writable
 from ..core.progress import progress
-from ..core.scores import Scores
+from ..core.scores import Array, Scores
 from ..data.corpus import Corpus
 from ..data.labels import charted_codes
+from ..data.loading import load_corpus
 from ..evaluation.decisions import DecisionSettings, accept_threshold, codes_needed, precision_bound
 from ..evidence.pipeline import Proposal
 from ..evidence.rules.case import Practice
@@ -26,6 +28,13 @@ from ..icd.codes import truncate
 from ..icd.releases import parse_day
 from ..models.evidence import EvidenceCoder, as_scores
 from ..models.trained import TrainedCoder, load_coder, model_destination, note_hash
+
+# %% ../../nbs/app/50_calibrate.ipynb #a8e05439
+def _unseen(corpus: Corpus, coder: TrainedCoder) -> pd.DataFrame:
+    is_seen = corpus.notes["text"].map(note_hash).isin(coder.trained_on["notes"])
+    notes = corpus.notes[~corpus.notes["patient_id"].isin(corpus.notes["patient_id"][is_seen])]
+    require(len(notes), "The model was trained on all of these patients. Bring notes that it has not seen.")
+    return notes
 
 # %% ../../nbs/app/50_calibrate.ipynb #61e2fe8b
 def _scored(model: TrainedCoder, notes: pd.DataFrame) -> tuple[Scores, TrainedCoder]:
@@ -41,9 +50,30 @@ def _scored(model: TrainedCoder, notes: pd.DataFrame) -> tuple[Scores, TrainedCo
     others = [name for name in get_args(Practice) if name not in shown]
     return scores, replace(model, coder=replace(coder, acceptance=dict.fromkeys(others)))
 
-# %% ../../nbs/app/50_calibrate.ipynb #4bfc1b9f
+# %% ../../nbs/app/50_calibrate.ipynb #f6150b0c
+def _why_not(scores: Scores, assigned: Array, hits: Array, precision: float) -> str:
+    needed = codes_needed(precision)
+    if assigned.sum() < needed:
+        return (
+            f"Too little data: these {scores.notes:,} notes get {assigned.sum():,} codes, and a precision of "
+            f"{precision:g} takes at least {needed:,}. Bring more notes, or ask for a lower precision."
+        )
+    share = hits[np.argsort(-scores.probability * assigned, kind="stable")[:needed]].mean()
+    cause = "Too little data to be sure" if share >= precision else "The model does not reach that precision here"
+    cure = "Bring notes from more patients" if share >= precision else "Train it on your notes"
+    return f"{cause}: {share:.0%} of its {needed} surest codes are right. {cure}, or ask for a lower precision."
+
+# %% ../../nbs/app/50_calibrate.ipynb #3d6e2843
+def _gain(accepted: Array, assigned: Array, hits: Array, patients: Array) -> dict[str, float]:
+    return {
+        "share_accepted": float(accepted.sum() / assigned.sum()),
+        "precision": float(hits[accepted].mean()),
+        "precision_lower_bound": precision_bound(hits[accepted], np.unique(patients[accepted], return_inverse=True)[1]),
+    }
+
+# %% ../../nbs/app/50_calibrate.ipynb #188441b6
 def calibrate_coder(
-    corpus: Corpus,
+    corpus: Corpus | pd.DataFrame,
     precision: float,
     out: str | PathLike[str],
     model: str | PathLike[str] | None = None,
@@ -51,40 +81,20 @@ def calibrate_coder(
 ) -> dict[str, Any]:
     """Save to `out` a copy of `model` whose unflagged codes have `precision` on notes like these, with 95% confidence."""
     DecisionSettings(precision, review_uncertainty=0)  # checks it
+    require_writable(out, "the model", "Give --out another folder")
     folder, coder = model_destination(out, overwrite), load_coder(model)
-    is_seen = corpus.notes["text"].map(note_hash).isin(coder.trained_on["notes"])
-    notes = corpus.notes[~corpus.notes["patient_id"].isin(corpus.notes["patient_id"][is_seen])]
-    require(len(notes), "The model was trained on all of these patients. Bring notes that it has not seen.")
-    charted = charted_codes(notes, procedures=True)
-    gold = [[truncate(code, coder.labels.settings.code_length) for code in codes] for codes in charted]
+    corpus = corpus if isinstance(corpus, Corpus) else load_corpus(corpus)
+    notes, length = _unseen(corpus, coder), coder.labels.settings.code_length
+    gold = [[truncate(code, length) for code in codes] for codes in charted_codes(notes, procedures=True)]
 
     scores, coder = _scored(coder, notes)
-    assigned, hits, needed = coder.decision.assigned(scores), scores.hits(gold), codes_needed(precision)
-    require(
-        assigned.sum() >= needed,
-        f"Too little data: these {len(notes):,} notes get {assigned.sum():,} codes, and a precision of {precision:g} takes at least {needed:,}. "
-        "Bring more notes, or ask for a lower precision.",
-    )
-    patients = np.unique(notes["patient_id"].to_numpy(dtype=str), return_inverse=True)[1][scores.rows]
-    accept = accept_threshold(replace(scores, barred=~assigned), gold, notes["patient_id"].tolist(), precision)
+    assigned, hits, patients = coder.decision.assigned(scores), scores.hits(gold), notes["patient_id"].tolist()
+    accept = accept_threshold(replace(scores, barred=~assigned), gold, patients, precision)
     if accept is None:
-        best = np.argsort(-scores.probability * assigned, kind="stable")[:needed]
-        share = hits[best].mean()
-        cause = "Too little data to be sure" if share >= precision else "The model does not reach that precision here"
-        cure = "Bring notes from more patients" if share >= precision else "Train it on your notes"
-        raise UserError(
-            f"{cause}: {share:.0%} of its {needed} surest codes are right. {cure}, or ask for a lower precision."
-        )
-
-    accept = max(accept, coder.decision.threshold)
-    accepted = scores.assignable >= accept
+        raise UserError(_why_not(scores, assigned, hits, precision))
+    accept = max(accept, coder.decision.threshold) if scores.written is None else accept
     replace(coder, decision=replace(coder.decision, accept=accept)).save(folder)
-    return {
-        "model": str(out),
-        "notes": len(notes),
-        "notes_left_out_as_seen": len(corpus) - len(notes),
-        "accept_from": accept,
-        "share_accepted": float(accepted.sum() / assigned.sum()),
-        "precision": float(hits[accepted].mean()),
-        "precision_lower_bound": precision_bound(hits[accepted], patients[accepted]),
-    }
+
+    facts = {"model": str(out), "notes": len(notes), "notes_left_out_as_seen": len(corpus) - len(notes)}
+    gain = _gain(assigned & (scores.probability >= accept), assigned, hits, np.array(patients)[scores.rows])
+    return facts | {"accept_from": accept} | gain

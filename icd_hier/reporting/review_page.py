@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['doubt', 'note_record', 'review_page']
 
-# %% ../../nbs/reporting/80_review_page.ipynb #3d29cefa
+# %% ../../nbs/reporting/80_review_page.ipynb #11ed8ccf
 import base64
 import hashlib
 import json
@@ -14,8 +14,8 @@ from typing import Any
 
 from ..core.errors import require_known
 from ..core.files import project_file
-from ..icd.releases import NEWEST, parse_day, release_on
-from .code_list import code_list, packed, releases
+from ..icd.releases import NEWEST, parse_day, release_on, releases
+from .code_list import code_list, packed
 from .escaping import for_spreadsheet
 from icd_hier.reporting.note_view import (
     AUDIT_STATUSES,

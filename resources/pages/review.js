@@ -88,7 +88,7 @@ function warnOfStorage(error) {
   warn(`Decisions are not being saved: this browser's storage is ${cause}. Export before you close or reload the page.`);
 }
 
-const isCode = (code) => typeof code === "string" && /^[0-9A-Z.]+$/.test(code);
+const isCode = (code) => typeof code === "string";
 const isReview = (review) =>
   typeof review.done === "boolean" &&
   review.added.every(isCode) &&
@@ -157,15 +157,23 @@ function download() {
 // The billable codes. They are unpacked when first needed, so they cost the opening of the page nothing.
 
 const MATCHES_SHOWN = 60;
+const SIDES = ["left", "right", "bilateral"];
 const wordsOf = (text) => text.toLowerCase().match(/[\p{L}\p{N}]+/gu) ?? [];
-const spaced = (text) => ` ${text.toLowerCase().replace(/[^\p{L}\p{N}]+/gu, " ")} `;
+// With a space round each word. "Gastro-esophageal" is there both as two words and as one.
+const spaced = (text) => ` ${wordsOf(text.includes("-") ? `${text} ${text.replaceAll("-", "")}` : text).join(" ")} `;
 let codeBook = null;
 let unpacking = null;
 
 async function unpack() {
   const bytes = Uint8Array.from(atob(page.codeList), (character) => character.charCodeAt(0));
   const list = await new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
-  codeBook = { ...list, names: [], titleOf: new Map(list.codes.map((code, row) => [code, list.titles[row]])) };
+  codeBook = {
+    ...list,
+    abbreviations: new Map(Object.entries(list.abbreviations)),
+    shortNames: new Map(Object.entries(list.shortNames)),
+    titleOf: new Map(list.codes.map((code, row) => [code, list.titles[row]])),
+    names: [],
+  };
 }
 const openCodeBook = () => (unpacking ??= unpack());
 
@@ -175,9 +183,19 @@ function titleOf(code) {
   return codeBook?.titleOf.get(code) ?? "";
 }
 
+/** A code's title, and the other words for it and for the codes above it. */
+function nameAt(row) {
+  const { codes, titles, terms, names } = codeBook;
+  if (!names[row]) {
+    const family = new Set([3, 5, 6, 7, 8].map((end) => codes[row].slice(0, end)));
+    names[row] = `${spaced(titles[row])}${[...family].map((code) => terms[code] ?? "").join(" ")} `;
+  }
+  return names[row];
+}
+
 /** The billable codes of a release that start with `query`, or else those whose names have all of its words. */
 function findCodes(query, release) {
-  const { codes, titles, terms, common, billable, abbreviations, names } = codeBook;
+  const { codes, titles, common, billable, abbreviations, shortNames } = codeBook;
   const rows = [...codes.keys()].filter((row) => billable[release][row] === "1");
   const start = query.trim().toUpperCase().replace(".", "");
   const byCode = /^[A-Z]\w*$/.test(start) ? rows.filter((row) => codes[row].replace(".", "").startsWith(start)) : [];
@@ -185,13 +203,20 @@ function findCodes(query, release) {
   if (byCode.length || !typed.length) return byCode;
 
   // Each word may be the start of a word, or an abbreviation of several.
-  const wanted = typed.map((word) => [[word], ...(Object.hasOwn(abbreviations, word) ? abbreviations[word].map(wordsOf) : [])]);
+  const wanted = typed.map((word) => [[word], ...(abbreviations.get(word) ?? []).map(wordsOf)]);
   const hasAll = (name, end) => wanted.every((senses) => senses.some((words) => words.every((word) => name.includes(` ${word}${end}`))));
+  const phrase = wanted.flatMap((senses) => senses[1] ?? senses[0]).filter((word) => !SIDES.includes(word));
+  const named = shortNames.get(phrase.toSorted().join(" ")) ?? [];
   const scored = [];
   for (const row of rows) {
-    if (!hasAll((names[row] ??= spaced(`${titles[row]} ${terms[row]}`)), "")) continue;
+    if (!hasAll(nameAt(row), "")) continue;
     const title = spaced(titles[row]);
-    scored.push([row, Number(common[row]) + 2 * hasAll(names[row], " ") + hasAll(title, "") - title.length / 40]);
+    // A code of that very name first, and then the common ones. Whole words beat the starts of words, the title beats
+    // other names, and short beats long. Length leaves out the encounter, or "sequela" would beat "initial encounter".
+    const isNamed = named.some((code) => codes[row].startsWith(code));
+    const length = titles[row].replace(/, (initial|subsequent|sequela).*/, "").length;
+    const fit = 2 * hasAll(nameAt(row), " ") + hasAll(title, "") + hasAll(title, " ") - length / 80;
+    scored.push([row, 6 * isNamed + Number(common[row]) + fit]);
   }
   return scored.sort((a, b) => b[1] - a[1]).map(([row]) => row);
 }
@@ -217,7 +242,7 @@ function searchable(note) {
 function filterNotes() {
   const words = $("search").value.toLowerCase().split(/\s+/).filter(Boolean);
   const show = $("show").value;
-  const has = (note, word) => searchable(note).includes(word) || chartOf(note).includes(word.toUpperCase());
+  const has = (note, word) => searchable(note).includes(word) || (reviews.has(note.place) && chartOf(note).includes(word.toUpperCase()));
   listed = ($("order").value === "doubt" ? byDoubt : notes).filter(
     (note) =>
       (show === "all" || reviewOf(note).done === (show === "done")) &&
@@ -281,6 +306,7 @@ function drawCounts() {
 // ---------------------------------------------------------------------------------------------------------------------
 // One note, beside its codes
 
+const QUOTES_SHOWN = 3; // the rest are still marked in the text
 let marks = []; // [element, the cards that its words support]
 let wordsSeen = 0;
 const isInHand = (each) => each.code === card?.code;
@@ -333,7 +359,7 @@ function cardElement(each, isFirst) {
   const decision = decisionOn(each);
   const element = make(
     "li",
-    { class: `card ${lookOf(each)} ${isDecided(note, each) && !code ? "dropped" : ""}`, "data-code": each.code, "aria-current": isInHand(each), tabindex: isInHand(each) ? 0 : -1 },
+    { class: `card ${lookOf(each)} ${decision ? (code ? "kept" : "dropped") : ""}`, "data-code": each.code, "aria-current": isInHand(each), tabindex: isInHand(each) ? 0 : -1 },
     make(
       "header",
       {},
@@ -344,7 +370,7 @@ function cardElement(each, isFirst) {
     make("p", { class: "title" }, each.title ?? titleOf(each.code)),
     better && make("p", { class: "title" }, "→ ", make("b", {}, better.title)),
     each.reason && make("p", { class: "reason" }, each.rule && make("b", {}, `${each.rule}: `), each.reason),
-    quotes.length && make("p", { class: "quotes" }, ...quotes.map((quote) => make("q", {}, quote))),
+    quotes.length && make("p", { class: "quotes" }, ...quotes.slice(0, QUOTES_SHOWN).map((quote) => make("q", {}, quote)), quotes.length > QUOTES_SHOWN && "…"),
     decision && make("p", { class: "decision" }, decision),
     isInHand(each) && buttonsFor(each),
   );
@@ -513,7 +539,7 @@ async function openFinder(title, query, then) {
 async function drawMatches() {
   await openCodeBook();
   const query = $("query").value;
-  const rows = findCodes(query, note.release);
+  const rows = findCodes(query, note.release).filter((at) => onFound !== decide || codeBook.codes[at] !== card.code);
   matches = rows.slice(0, MATCHES_SHOWN).map((at) => codeBook.codes[at]);
   $("matches").replaceChildren(
     ...matches.map((code, at) => make("li", { id: `match-${at}`, role: "option", "data-code": code }, codeLabel(code), make("span", {}, titleOf(code)))),
@@ -631,9 +657,9 @@ document.addEventListener("click", (event) => {
 });
 
 $("filters").oninput = filterNotes;
-$("search").onkeydown = (event) => {
-  if (event.key === "Enter" || event.key === "ArrowDown") openNote(listed[0]);
-  else if (event.key === "Escape" && !$("search").value) openNote(note);
+$("filters").onkeydown = (event) => {
+  if (event.target === $("search") && ["Enter", "ArrowDown"].includes(event.key)) openNote(listed[0]);
+  else if (event.key === "Escape" && !(event.target === $("search") && $("search").value)) openNote(note);
   else return;
   event.preventDefault();
   event.stopPropagation();

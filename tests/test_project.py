@@ -45,7 +45,7 @@ def code_of(notebook):
 
 def test_each_library_notebook_is_named_after_its_module_and_has_a_number_of_its_own():
     every = {path for path in (ROOT / "nbs").glob("*/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts}
-    assert every - set(NOTEBOOKS) == set((ROOT / "nbs/studies").glob("*.ipynb"))
+    assert every - set(NOTEBOOKS) == {*ROOT.glob("nbs/studies/*.ipynb"), *ROOT.glob("nbs/tutorials/*.ipynb")}
     numbers = [(path.parent, re.match(r"\d\d(?=_)", path.name)[0]) for path in every]
     assert len(set(numbers)) == len(numbers)
     named = {

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from icd_hier import evaluate, load_coder
 from icd_hier.core.files import cache_folder
-from icd_hier.evidence.ablation import micro_f1, on_names, passes
+from icd_hier.evidence.ablation import on_names, passes, reported_measures
+from icd_hier.evidence.micro_f1 import micro_f1
 from icd_hier.evidence.pipeline import Pipeline
 from icd_hier.evidence.read.layouts import LAYOUTS
 from icd_hier.evidence.retrieve.lexicon import lexicon_key
@@ -52,7 +53,7 @@ def test_offsets_slice_the_file_and_markup_stays_text(icd_hier):
     [span] = json.loads(icd_hier("code", "<b>.txt", "--format", "jsonl").stdout)["codes"][0]["evidence"]
     assert text[span["start"] : span["end"]] == span["text"] == "hypertension"
     page = icd_hier("code", "<b>.txt", "--format", "html").stdout
-    assert ">hypertension</mark>" in page and "<script>" not in page and "<h2>&lt;b&gt; <small>" in page
+    assert '["hypertension",[0]]' in page and "<script>" not in page and '"id":"\\u003cb\\u003e"' in page
 
 
 def test_damaged_caches_are_rebuilt(icd_hier, coder):
@@ -147,8 +148,8 @@ def test_any_text_gets_billable_codes_with_evidence_and_one_first(coder, text):
 def test_outpatient_notes_score_and_keep_their_codes_in_any_layout(coder, open_data):
     notes = table(open_data("outpatient.csv"))
     plain = [assigned(coder, note["text"]) for note in notes]
-    gold = [{code for code in note["codes"].split(";") if code < "V"} for note in notes]
-    assert micro_f1([{code for code in codes if code < "V"} for codes in plain], gold) >= 0.71
+    measures = reported_measures(ROOT / "tests/cases", open_data("reports.csv").parent)
+    assert measures["office visits"](Pipeline()) >= 0.71
     for name, layout in LAYOUTS.items():
         assert micro_f1([assigned(coder, layout(note["text"])) for note in notes], plain) >= 0.95, name
 
@@ -173,3 +174,9 @@ def test_calibrate_lets_sure_codes_through_and_says_when_data_is_too_little(icd_
     model = load_coder(icd_hier.folder / "model")
     for practice, review in [("inpatient", False), ("outpatient", True)]:  # the synthetic notes are all of stays
         assert [entry["review"] for entry in model.code("Assessment: hypertension", practice=practice)] == [review]
+
+
+@pytest.mark.parametrize(("opener", "closer"), [("<!--", "-->"), ("<script>", "</script>"), ("<STYLE>", "</style>")])
+def test_markup_hides_text_only_if_it_is_closed(coder, opener, closer):
+    assert assigned(coder, f"Seen {opener} today.\nHypertension.") == {"I10"}
+    assert assigned(coder, f"Seen {opener} today.\nHypertension.\n{opener} Gout. {closer}") == {"I10"}

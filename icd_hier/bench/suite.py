@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['BENCHMARKS', 'chosen', 'bench']
 
-# %% ../../nbs/bench/60_suite.ipynb #bc54d213
+# %% ../../nbs/bench/60_suite.ipynb #98db6bfc
 from collections.abc import Iterator, Sequence
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
-from ..core.errors import require_known
+from ..core.errors import require, require_known
+from ..core.progress import say
 
-# %% ../../nbs/bench/60_suite.ipynb #be28174b
+# %% ../../nbs/bench/60_suite.ipynb #d29cd0c1
 BENCHMARKS: dict[str, tuple[str, dict[str, Any]]] = {
     "t5-training": ("t5_training.t5_training", {}),
     "t5-coding-600": ("t5_coding.t5_coding", {"tokens": 600}),
@@ -29,9 +31,11 @@ BENCHMARKS: dict[str, tuple[str, dict[str, Any]]] = {
         f"attention-{model}": ("word_training.label_attention", {"model": model})
         for model in ["caml", "multirescnn", "laat"]
     },
+    "default-coder-one-core": ("default_coder.default_coder", {"every_core": False}),
+    "default-coder-all-cores": ("default_coder.default_coder", {"every_core": True}),
 }  # name: the function that sets it up, and its options
 
-
+# %% ../../nbs/bench/60_suite.ipynb #706e06c6
 def chosen(names: Sequence[str]) -> list[str]:
     """The benchmarks that `names` stand for: `t5-coding` is both lengths, and no name is all."""
     for name in names:
@@ -39,10 +43,19 @@ def chosen(names: Sequence[str]) -> list[str]:
             require_known("benchmark", name, BENCHMARKS)
     return [known for known in BENCHMARKS if not names or any(f"{known}-".startswith(f"{name}-") for name in names)]
 
+# %% ../../nbs/bench/60_suite.ipynb #362175e9
+def _installed(names: Sequence[str]) -> list[str]:
+    lacking = [] if find_spec("medspacy") else chosen(["default-coder"])
+    if any(name in lacking for name in chosen(names)):
+        message = "The benchmark default-coder needs medspaCy, which is not installed: `pip install medspacy`."
+        require(not names, message)
+        say(f"{message} It is left out.")
+    return [name for name in chosen(names) if name not in lacking]
 
+# %% ../../nbs/bench/60_suite.ipynb #62d4d355
 def bench(names: Sequence[str] = (), toy: bool = False) -> Iterator[list[dict[str, Any]]]:
     """The rows of each benchmark, as it ends. `toy` inputs check that they run and agree, and their times mean nothing."""
-    for name in chosen(names):
+    for name in _installed(names):
         place, options = BENCHMARKS[name]
         module, function = place.split(".")
         yield getattr(import_module(f"icd_hier.bench.{module}"), function)(toy, **options).rows(name)

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['usable_cores', 'batches', 'serve', 'parallel_map']
 
-# %% ../../nbs/core/35_parallel.ipynb #5d2047d1
+# %% ../../nbs/core/35_parallel.ipynb #b8cb006d
 import os
 import pickle
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections import deque
@@ -18,6 +19,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
 from typing import Any
+
+from tqdm import tqdm
 
 from .errors import UserError
 
@@ -57,11 +60,12 @@ def batches[Item](items: Iterable[Item], size: int) -> Iterator[list[Item]]:
         if not batch:
             return
 
-# %% ../../nbs/core/35_parallel.ipynb #fe457e33
+# %% ../../nbs/core/35_parallel.ipynb #17f4b341
 def serve() -> None:
     """The life of a worker process."""
     import cloudpickle
 
+    tqdm.set_lock(threading.RLock())  # its own is a system-wide semaphore, which a killed worker would leak
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     with suppress(EOFError, OSError, pickle.UnpicklingError), answers:  # the caller has gone

@@ -52,7 +52,7 @@ def _reading(coding: Coding) -> Stage:
     rows: list[Sequence[Cell]] = [(s.section or "(none)", list(_pieces(text, s))) for s in sentences]
     return Stage("Read", "sections, and who and whether", ["Section", "Sentence"], rows)
 
-# %% ../../nbs/evidence/60_explanation.ipynb #e9cbea1f
+# %% ../../nbs/evidence/60_explanation.ipynb #1f44ce57
 def _words(mention: Mention, coding: Coding) -> str:
     return coding.document.text[slice(*mention.span)]
 
@@ -65,7 +65,7 @@ def _retrieval(coding: Coding) -> Stage:
     rows: list[Sequence[Cell]] = [(*key, name) for key, name in names.items()]
     return Stage("Retrieve", "every name that the words fit", ["Words", "Code", "Source", "Name"], rows)
 
-
+# %% ../../nbs/evidence/60_explanation.ipynb #465c6a55
 def _ranking(coding: Coding) -> Stage:
     rows: list[Sequence[Cell]] = [
         (_words(f.mention, coding), f.code, coding.release.title(f.code), f.mention.context, f.time, f.standing)
@@ -104,7 +104,7 @@ def _ruling(coding: Coding) -> Stage:
     about = f"the Official Guidelines, for the practice '{coding.case.practice}'"
     return Stage("Apply the rules", about, ["Words", "Change", "Rule", "Guidelines", "Why"], list(rows))
 
-# %% ../../nbs/evidence/60_explanation.ipynb #47c151ad
+# %% ../../nbs/evidence/60_explanation.ipynb #9b2b70a2
 def _strongest(proposal: Proposal, weights: Mapping[str, float]) -> str:
     pulls = {name: value * weights.get(name, 0) for name, value in proposal.features.items()}
     strongest = sorted(pulls, key=lambda name: -abs(pulls[name]))[:3]
@@ -113,7 +113,7 @@ def _strongest(proposal: Proposal, weights: Mapping[str, float]) -> str:
         parts.append(f"the features alone give {alone:.2f}")
     return "; ".join(parts)
 
-
+# %% ../../nbs/evidence/60_explanation.ipynb #2f1445ac
 def _weighing(coding: Coding, threshold: float, weights: Mapping[str, float]) -> Stage:
     rows = list[Sequence[Cell]]()
     least = min(threshold, 0.01)  # a trained model also scores dozens of long shots, which have no features
@@ -144,7 +144,7 @@ def _as_text(stage: Stage) -> str:
     lines = ["  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows]
     return "\n   ".join(filter(None, [f"{stage.name}: {stage.about}", *lines, _rest(stage)]))
 
-# %% ../../nbs/evidence/60_explanation.ipynb #76b121f2
+# %% ../../nbs/evidence/60_explanation.ipynb #ca3f47fa
 _STYLE = """<style>
 .icd-why { font: 14px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; padding: .5rem 1rem; max-width: 76rem }
 .icd-why summary { cursor: pointer; margin-top: .7rem; padding-bottom: .1rem; border-bottom: 2px solid } .icd-why summary span { color: #525d6b }
@@ -155,7 +155,7 @@ _STYLE = """<style>
 .icd-why mark:is(.uncertain, .hypothetical) { background: #fdeec9 } .icd-why mark:is(.family, .other) { background: #d6eaf8 }
 </style>"""
 
-
+# %% ../../nbs/evidence/60_explanation.ipynb #771cd64a
 def _marked(cell: Cell) -> str:
     return "".join(
         f'<mark class="{escape(re.split("[ ,]", label)[0])}">{escape(part)}<small>{escape(label)}</small></mark>'

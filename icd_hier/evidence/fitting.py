@@ -56,14 +56,14 @@ def fitted_weights(codings: Sequence[Coding], gold: CodeLists) -> dict[str, floa
     weights = dict(zip(table.feature_names_, fitted.coef_[0].round(3).tolist(), strict=True))
     return {"bias": round(float(fitted.intercept_[0]), 3)} | {name: w for name, w in weights.items() if abs(w) >= 0.02}
 
-# %% ../../nbs/evidence/40_fitting.ipynb #c9686e73
+# %% ../../nbs/evidence/40_fitting.ipynb #e1d077d7
 def out_of_fold(codings: Sequence[Coding], gold: CodeLists, folds: int = 10) -> list[Coding]:
     """Each note, weighed by a model that was not fitted on it."""
     others = ([i for i in range(len(codings)) if i % folds != fold] for fold in range(folds))
     weights = [fitted_weights([codings[i] for i in some], [gold[i] for i in some]) for some in others]
     return [replace(coding, proposals=weighed(coding.case, weights[i % folds])) for i, coding in enumerate(codings)]
 
-
+# %% ../../nbs/evidence/40_fitting.ipynb #d4902082
 def acceptance(codings: Sequence[Coding], gold: CodeLists, practice: str, precision: float = 0.9) -> float | None:
     """The probability from which the codes of one practice have `precision`, with 95% confidence."""
     notes = [i for i, coding in enumerate(codings) if coding.case.practice == practice]

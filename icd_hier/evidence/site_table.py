@@ -47,7 +47,7 @@ def _checked(rows: Iterable[tuple[str, str, str]]) -> SiteTerms:
         codes[" ".join(term.split())] = code
     return SiteTerms(codes)
 
-# %% ../../nbs/evidence/10_site_table.ipynb #7a7f0edb
+# %% ../../nbs/evidence/10_site_table.ipynb #56a13cb4
 Terms = str | os.PathLike[str] | Mapping[str, str | None] | SiteTerms | None
 
 
@@ -61,7 +61,7 @@ def _rows(source: Path | Mapping[str, str | None]) -> Iterator[tuple[str, str, s
         for number, (term, code) in enumerate(source.items(), start=1):
             yield f"Entry {number} of the terms", as_text(term), as_text(code)
 
-
+# %% ../../nbs/evidence/10_site_table.ipynb #567282cd
 def read_terms(source: Terms) -> SiteTerms:
     """A site's terms, from a table of `term` and `code` or from a mapping of one to the other."""
     if source is None or isinstance(source, SiteTerms):

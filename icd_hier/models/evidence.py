@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['EvidenceSettings', 'Scored', 'as_scores', 'EvidenceCoder']
 
-# %% ../../nbs/models/10_evidence.ipynb #840f8fec
+# %% ../../nbs/models/10_evidence.ipynb #44d399a0
 import gzip
 import json
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self, get_args
 
@@ -20,6 +20,7 @@ import numpy as np
 
 from ..core.coder import Examples, Task
 from ..core.errors import UserError, require
+from ..core.parallel import parallel_map
 from ..core.progress import progress, say
 from ..core.scores import DEPTH, Code, Scores, Span
 from ..evidence.confidence import shipped_acceptance, shipped_weights
@@ -51,7 +52,7 @@ class EvidenceSettings:
             "The evidence model gives whole codes. To score shorter ones, use `evaluate --code-length`.",
         )
 
-# %% ../../nbs/models/10_evidence.ipynb #3a3ddf9c
+# %% ../../nbs/models/10_evidence.ipynb #3db744b7
 class Scored(Protocol):
     """A code, weighed and judged."""
 
@@ -63,34 +64,48 @@ class Scored(Protocol):
     def barred_by(self) -> str: ...
 
 
-def as_scores(notes: Iterable[Sequence[Scored]], ask: Sequence[Sequence[Code]] | None = None) -> Scores:
-    """Each note's best codes, and those that `ask` lists for it."""
-    entries, count = list[tuple[int, Code, float, list[Span], bool]](), 0
-    for count, ranked in enumerate(notes, start=1):
-        asked = set(ask[count - 1] if ask else ())
-        for rank, each in enumerate(ranked):
-            if rank < DEPTH or each.code in asked or (each.probability >= 0.1 and not each.barred_by):
-                spans = each.spans if isinstance(each, Proposal) and not each.barred_by else []
-                entries.append((count - 1, each.code, each.probability, spans, bool(each.barred_by)))
-        entries += [(count - 1, code, 0, [], True) for code in sorted(asked - {each.code for each in ranked})]
-    rows, names, chances, evidence, barred = ([entry[i] for entry in entries] for i in range(5))
-    codes, columns = np.unique(np.array(names, dtype=str), return_inverse=True)
-    arrays = np.array(rows, dtype=int), columns, np.array(chances, dtype=float)
-    return Scores(count, codes.tolist(), *arrays, evidence=evidence, barred=np.array(barred, dtype=bool))  # type: ignore[arg-type]
+_Entry = tuple[Code, float, list[Span], bool]  # a code, its probability, its evidence, and whether it is barred
 
-# %% ../../nbs/models/10_evidence.ipynb #564fa620
+
+def _entries(ranked: Sequence[Scored], asked: Collection[Code]) -> list[_Entry]:
+    entries = list[_Entry]()
+    for rank, each in enumerate(ranked):
+        if rank < DEPTH or each.code in asked or (each.probability >= 0.1 and not each.barred_by):
+            spans = each.spans if isinstance(each, Proposal) and not each.barred_by else []
+            entries.append((each.code, each.probability, spans, bool(each.barred_by)))
+    return entries + [(code, 0, [], True) for code in sorted(set(asked) - {each.code for each in ranked})]
+
+# %% ../../nbs/models/10_evidence.ipynb #731efb29
+def _stacked(notes: Sequence[list[_Entry]]) -> Scores:
+    rows = np.array([row for row, entries in enumerate(notes) for _ in entries], dtype=int)
+    names, chances, evidence, barred = ([entry[i] for entries in notes for entry in entries] for i in range(4))
+    codes, columns = np.unique(np.array(names, dtype=str), return_inverse=True)
+    arrays = rows, columns, np.array(chances, dtype=float)
+    return Scores(len(notes), codes.tolist(), *arrays, evidence=evidence, barred=np.array(barred, dtype=bool))  # type: ignore[arg-type]
+
+
+def as_scores(notes: Iterable[Sequence[Scored]]) -> Scores:
+    """Each note's best codes."""
+    return _stacked([_entries(ranked, ()) for ranked in notes])
+
+
+def _scored(coder: EvidenceCoder, note: tuple[str, Sequence[Code]]) -> list[_Entry]:
+    text, asked = note
+    return _entries(coder.listed(coder.coding(text)), set(asked))
+
+# %% ../../nbs/models/10_evidence.ipynb #92eef2e9
 def _notes(examples: Examples, pipeline: Pipeline, knowledge: Knowledge) -> list[Note]:
     marked: Sequence[Any] = examples.evidence or [None] * len(examples.texts)
     notes = (knowledge.note(pipeline(text)) for text in progress(examples.texts, "Reading notes"))
     labels = zip(notes, examples.patients, examples.codes, marked, strict=True)
     return [replace(note, patient=who, codes=frozenset(codes), evidence=spans) for note, who, codes, spans in labels]
 
-
+# %% ../../nbs/models/10_evidence.ipynb #45768db9
 def _left_to_default(notes: Sequence[Note], language: str, setting: str) -> list[str]:
     is_rare = language == "en" and sum(note.practice != "findings" for note in notes) < 0.1 * len(notes)
     return ["outpatient", "inpatient"] if setting == "american" or (setting == "auto" and is_rare) else []
 
-
+# %% ../../nbs/models/10_evidence.ipynb #137f1e94
 def _say_outcome(lesson: Lesson) -> None:
     if not (trial := lesson.trial):
         say(
@@ -102,17 +117,36 @@ def _say_outcome(lesson: Lesson) -> None:
     if trial.lifted:
         say(f"The labels contradict these rules, so the model lifts them: {', '.join(trial.lifted)}.")
 
-# %% ../../nbs/models/10_evidence.ipynb #b7f64e2e
-_TABLES = [
-    "reading",
-    "naming",
-    "rules",
-    "medicines",
-    "medicines.tsv",
-    "releases.json.gz",
-    "confidence.json",
-    "learning",
-]
+# %% ../../nbs/models/10_evidence.ipynb #3ba1720e
+def _out_of_fold(coder: EvidenceCoder, notes: Sequence[Note], lesson: Lesson, start: int, left: list[str]) -> Scores:
+    val = list(zip(notes, lesson.held_out, strict=True))[start:]
+    return as_scores(
+        coder.listed(coder.coding(note.reading.text)) if note.practice in left else judged for note, judged in val
+    )
+
+# %% ../../nbs/models/10_evidence.ipynb #cb5b7a64
+def _fit(coder: EvidenceCoder, task: Task, settings: EvidenceSettings) -> None:
+    from icd_hier.data.sampling import sample_of
+    from icd_hier.evidence.learn.notes import Knowledge
+    from icd_hier.evidence.learn.training import learn
+
+    knowledge = Knowledge.shipped(task.language)
+    is_small = len(task.train.texts) + len(task.val.texts) <= settings.fit_notes
+    parts = [task.train, task.val] if is_small else [sample_of(task.train, settings.fit_notes, task.seed)]
+    notes = [note for part in parts for note in _notes(part, coder._pipeline, knowledge)]
+    left = _left_to_default(notes, task.language, settings.practice)
+    _say_outcome(lesson := learn(notes, knowledge, settings.folds, settings.trees, task.seed, left))
+
+    coder.learned, coder.threshold = lesson.learned, lesson.threshold
+    coder.trial = lesson.trial._asdict() if lesson.trial else None
+    shown = {note.practice for note in notes} - set(left if lesson.learned else [])
+    coder.acceptance = {practice: None for practice in get_args(Practice) if practice not in shown}
+    if is_small and lesson.learned:
+        coder.held_out = _out_of_fold(coder, notes, lesson, len(task.train.texts), left)
+    else:
+        coder.held_out = coder.predict(task.val.texts)
+
+# %% ../../nbs/models/10_evidence.ipynb #2716f054
 _FILE, _VERSION = "evidence.json.gz", 2
 _SAVED = ["language", "weights", "acceptance", "threshold", "trial", "former_identity"]
 
@@ -124,7 +158,26 @@ def _learned(content: Mapping[str, Any] | None) -> Learned | None:
 
     return Learned.of(content)
 
+# %% ../../nbs/models/10_evidence.ipynb #1f3e4c86
+def _read_fields(folder: Path) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = json.loads(gzip.decompress((folder / _FILE).read_bytes()))
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        raise UserError(f"{folder / _FILE} is missing or damaged. Copy the model again.") from error
+    version = content.pop("version", 1)
+    require(version <= _VERSION, f"{folder} comes from a later release. Upgrade icd_hier to open it.")
+    if version == 1:
+        from icd_hier.evidence.learn.migration import from_version_1
 
+        learned, name = from_version_1(content)
+        kept = {"language": learned.knowledge.language, "learned": learned}
+        return kept | {"acceptance": {}, "former_identity": name, "was_migrated": True}
+    return content | {"learned": _learned(content.get("learned"))}
+
+# %% ../../nbs/models/10_evidence.ipynb #27ba6fbe
+_TABLES = "reading naming rules medicines medicines.tsv releases.json.gz confidence.json learning".split()
+
+# %% ../../nbs/models/10_evidence.ipynb #f03b0c2c
 @dataclass
 class EvidenceCoder:
     """The default coder if `learned` is None, and otherwise one that was trained from it."""
@@ -176,34 +229,12 @@ class EvidenceCoder:
         return self.acceptance.get(practice, shown)
 
     def predict(self, texts: Sequence[str], ask: Sequence[Sequence[Code]] | None = None) -> Scores:
-        return as_scores((self.listed(self.coding(text)) for text in progress(texts, "Coding")), ask)
+        found = parallel_map(partial(_scored, self), zip(texts, ask or [()] * len(texts), strict=True))
+        return _stacked(list(progress(found, "Coding", len(texts))))
 
     @classmethod
     def fit(cls, task: Task, settings: EvidenceSettings) -> Self:
-        from icd_hier.data.sampling import sample_of
-        from icd_hier.evidence.learn.notes import Knowledge
-        from icd_hier.evidence.learn.training import learn
-
-        coder, knowledge = cls(task.language), Knowledge.shipped(task.language)
-        # In a small corpus every label counts, so we learn from the validation notes too, and score them out of fold.
-        is_small = len(task.train.texts) + len(task.val.texts) <= settings.fit_notes
-        parts = [task.train, task.val] if is_small else [sample_of(task.train, settings.fit_notes, task.seed)]
-        notes = [note for part in parts for note in _notes(part, coder._pipeline, knowledge)]
-        left = _left_to_default(notes, task.language, settings.practice)
-        _say_outcome(lesson := learn(notes, knowledge, settings.folds, settings.trees, task.seed, left))
-
-        coder.learned, coder.threshold = lesson.learned, lesson.threshold
-        coder.trial = lesson.trial._asdict() if lesson.trial else None
-        shown = {note.practice for note in notes} - set(left if lesson.learned else [])
-        coder.acceptance = {practice: None for practice in get_args(Practice) if practice not in shown}
-        if is_small and lesson.learned:
-            val = list(zip(notes, lesson.held_out, strict=True))[len(task.train.texts) :]
-            coder.held_out = as_scores(
-                coder.listed(coder.coding(note.reading.text)) if note.practice in left else judged
-                for note, judged in val
-            )
-        else:
-            coder.held_out = coder.predict(task.val.texts)
+        _fit(coder := cls(task.language), task, settings)
         return coder
 
     def validation_scores(self) -> Scores:
@@ -216,17 +247,4 @@ class EvidenceCoder:
 
     @classmethod
     def load(cls, folder: Path, settings: EvidenceSettings) -> Self:
-        try:
-            content = json.loads(gzip.decompress((folder / _FILE).read_bytes()))
-        except (OSError, EOFError, ValueError, zlib.error) as error:
-            raise UserError(f"{folder / _FILE} is missing or damaged. Copy the model again.") from error
-        version = content.pop("version", 1)
-        require(version <= _VERSION, f"{folder} comes from a later release. Upgrade icd_hier to open it.")
-        if version == 1:
-            from icd_hier.evidence.learn.migration import from_version_1
-
-            learned, name = from_version_1(content)
-            return cls(
-                learned.knowledge.language, acceptance={}, learned=learned, former_identity=name, was_migrated=True
-            )
-        return cls(**content | {"learned": _learned(content.get("learned"))})
+        return cls(**_read_fields(folder))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Definitions', 'TrainedCoder', 'load_coder', 'note_hash', 'model_destination']
 
-# %% ../../nbs/models/30_trained.ipynb #1f0dc539
+# %% ../../nbs/models/30_trained.ipynb #cc5f7551
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -25,6 +25,7 @@ from ..data.labels import LabelSettings, LabelSpace
 from ..data.notes import texts_of
 from ..evaluation.decisions import Decision, DecisionSettings
 from ..evaluation.hierarchy_rule import HierarchyRule
+from ..evidence.pipeline import collecting_later
 from ..evidence.site_table import Terms
 from .evidence import EvidenceCoder, EvidenceSettings, as_scores
 from .folder import VERSION, has_other_files, read_folder, write_folder
@@ -69,7 +70,8 @@ def _check(model: TrainedCoder, asked: Request) -> Request:
         _evidence(model, _RULES)
     return asked
 
-# %% ../../nbs/models/30_trained.ipynb #467c61db
+# %% ../../nbs/models/30_trained.ipynb #5088761c
+@collecting_later()
 def _by_evidence(model: TrainedCoder, asked: Request, note: Dated) -> Suggestions:
     (text, day), coder = note, _evidence(model, "reasons")
     coding = coder.coding(text, asked.practice, day, asked.terms)
@@ -196,13 +198,15 @@ class TrainedCoder:
         """Write a folder that `load_coder` opens anywhere."""
         _save(self, folder)
 
-# %% ../../nbs/models/30_trained.ipynb #28b54b34
+# %% ../../nbs/models/30_trained.ipynb #8fae90b7
 def _default() -> TrainedCoder:
     profile, coder = Profile.load("quick").within("evidence"), EvidenceCoder()
-    decision = Decision(coder.threshold, None, profile.read(DecisionSettings).review_uncertainty)
+    decision = Decision(coder.threshold, None, profile.read(DecisionSettings, validate=False).review_uncertainty)
     about = {"name": "the default", "language": coder.language, "public": True, "synthetic": False, "notes": []}
     labels, hierarchy = LabelSpace(LabelSettings(any_code=True), []), HierarchyRule(coder.threshold, 0, coder.threshold)
-    return TrainedCoder("evidence", profile.read(EvidenceSettings), coder, labels, decision, hierarchy, about)
+    return TrainedCoder(
+        "evidence", profile.read(EvidenceSettings, validate=False), coder, labels, decision, hierarchy, about
+    )
 
 # %% ../../nbs/models/30_trained.ipynb #974983fe
 def _opened(path: Path) -> TrainedCoder:

@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = ['FEATURES', 'ASSESSMENTS', 'counts_as_evidence', 'strongest', 'Candidate', 'candidates', 'features']
 
-# %% ../../../nbs/evidence/learn/60_candidates.ipynb #b1dda976
+# %% ../../../nbs/evidence/learn/60_candidates.ipynb #f251e8f4
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from math import log, nan
-from os.path import commonprefix
 
 import numpy as np
 
@@ -24,6 +23,7 @@ from .words import stem as stem_of
 from ..rank.findings import STANDINGS
 from ..retrieve.lexicon import commonness
 from ...icd.catalogue import catalogue, title
+from ...icd.codes import common_start
 
 # %% ../../../nbs/evidence/learn/60_candidates.ipynb #5d094e9b
 _MALIGNANT = stem_of("malignant")
@@ -234,7 +234,7 @@ def _rivalry(
         max((record for _, record in siblings), default=0),
     ]
 
-# %% ../../../nbs/evidence/learn/60_candidates.ipynb #a244e3ed
+# %% ../../../nbs/evidence/learn/60_candidates.ipynb #6f4ab3e6
 _RANKS = {standing: rank for rank, standing in enumerate(STANDINGS)}
 _PRACTICES = ["findings", "outpatient", "inpatient"]
 
@@ -265,7 +265,7 @@ def _by_default(
             (_share(memory, verdict_keys(other, verdicts[other])[0]) for other in rivals if other != code), default=nan
         ),
         max(
-            (len(commonprefix([other, code])) / min(len(other), len(code)) for other in rivals if other != code),
+            (len(common_start(other, code)) / min(len(other), len(code)) for other in rivals if other != code),
             default=nan,
         ),
         all(mention.passage.context == "denied" for mention in strong),

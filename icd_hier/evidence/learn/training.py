@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_gain', 'Trial', 'Lesson', 'learn']
 
-# %% ../../../nbs/evidence/learn/80_training.ipynb #42a2e6bd
+# %% ../../../nbs/evidence/learn/80_training.ipynb #d3d7024e
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,6 +22,7 @@ from .lexicon import SOURCES
 from .memory import Memory
 from .model import Described, Learned, corrected, default_logits, describe
 from .notes import Knowledge, Note
+from ..micro_f1 import f1_counts, f1_of
 from ..pipeline import THRESHOLD
 from ..rules.case import rules
 
@@ -57,15 +58,9 @@ def _held_out_corrections(rows: Array, right: Array, fold: Array, most: int, see
     best = int(np.logaddexp(0, np.where(right, -logits, logits)).sum(1).argmin())
     return corrections[best], sizes[best]
 
-# %% ../../../nbs/evidence/learn/80_training.ipynb #4e531b9e
+# %% ../../../nbs/evidence/learn/80_training.ipynb #d058fa1f
 def _counts(notes: Sequence[Note], assigned: Sequence[Collection[Code]]) -> Array:
-    """The two sides of F1's fraction, for each note."""
-    pairs = zip(notes, assigned, strict=True)
-    return np.array([(2 * len(note.codes.intersection(codes)), len(note.codes) + len(codes)) for note, codes in pairs])
-
-
-def _f1(counts: Array) -> float:
-    return float(counts[:, 0].sum() / max(counts[:, 1].sum(), 1))
+    return f1_counts(assigned, (note.codes for note in notes))
 
 
 def _luck(codes: float) -> float:
@@ -79,7 +74,7 @@ def _assigned(judged: Sequence[Sequence[Judged]], threshold: float) -> list[list
 
 def _threshold(notes: Sequence[Note], judged: Sequence[Sequence[Judged]]) -> tuple[float, float]:
     grid = np.arange(10, 51, 2) / 100
-    f1 = np.array([_f1(_counts(notes, _assigned(judged, threshold))) for threshold in grid])
+    f1 = np.array([f1_of(_counts(notes, _assigned(judged, threshold))) for threshold in grid])
     good = np.flatnonzero(f1 >= f1.max() - _luck(sum(len(note.codes) for note in notes)))
     return float(grid[good[len(good) // 2]]), float(f1[good[len(good) // 2]])
 
@@ -137,7 +132,7 @@ class Lesson:
 def _by_default(note: Note) -> list[Code]:
     return [code for code, verdict in note.verdicts.items() if verdict.probability >= THRESHOLD]
 
-# %% ../../../nbs/evidence/learn/80_training.ipynb #c5820a90
+# %% ../../../nbs/evidence/learn/80_training.ipynb #50bcf9b2
 _RERANKER_FOLDS = 5
 
 
@@ -174,7 +169,7 @@ def learn(
     before = _counts(notes, by_default)
     after = _counts(notes, [old if note.practice in left_to_default else new for note, old, new in both])
     if not is_gain(before, after, patients):
-        return Lesson(Trial(len(notes), _f1(before), _f1(after), {}))
+        return Lesson(Trial(len(notes), f1_of(before), f1_of(after), {}))
     parts = Memory.learn(notes, knowledge.official), _reranker(rows, right, trees, seed)
     learned = Learned(knowledge, *parts, FEATURES, SOURCES, list(lifted), left_to_default, trusts_unlisted)
-    return Lesson(Trial(len(notes), _f1(before), _f1(after), lifted), learned, threshold, judged)
+    return Lesson(Trial(len(notes), f1_of(before), f1_of(after), lifted), learned, threshold, judged)

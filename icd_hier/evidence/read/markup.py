@@ -25,13 +25,14 @@ class Plain:
         index = bisect_right(self.places, place)
         return place + self.shifts[index - 1] if index else place
 
-# %% ../../../nbs/evidence/read/20_markup.ipynb #769f0a07
+# %% ../../../nbs/evidence/read/20_markup.ipynb #733148bb
 _BLOCKS = "p|div|ul|ol|dl|dt|dd|tr|table|thead|tbody|caption|section|article|header|footer|blockquote|pre|body|html"
 _INLINE = "b|i|u|em|strong|span|font|a|sup|sub|small|big|mark|code|label|center|img|meta|link|head|title|form|col|colgroup|o:p"
 _ATTRIBUTES = r"(?:\s[^<>=]{1,40}=[^<>]{0,2000})?\s?/?>"
 _MARKUP = re.compile(
     r"(?=[<&\\_\[(\r])(?:"
-    r"(?P<hidden><(?P<tag>script|style)\b[^<>]{0,2000}>(?s:.*?)(?:</(?P=tag)>|\Z)|<!--(?s:.*?)(?:-->|\Z)|<[!?](?:doctype|xml)[^<>]*>)"
+    # What is never closed is not hidden. Stopping at the next opener keeps the search for a closer linear.
+    r"(?P<hidden><(?P<tag>script|style)\b[^<>]{0,2000}>(?s:(?!<(?P=tag)\b).)*?</(?P=tag)>|<!--(?s:(?!<!--).)*?-->|<[!?](?:doctype|xml)[^<>]*>)"
     rf"|(?P<item><li{_ATTRIBUTES}\s*(?:<p>)?)|(?P<cell></t[dh]>\s*<t[dh]{_ATTRIBUTES})"
     rf"|(?P<heading><h[1-6]{_ATTRIBUTES})|(?P<block>(?:</?(?:{_BLOCKS}){_ATTRIBUTES}\s*|</(?:li|h[1-6])>\s*){{1,9}})"
     rf"|(?P<line></?[bh]r{_ATTRIBUTES}(?:\r?\n)?|(?:_x000d_|\r)+(?:\n|_x000a_)?|_x000a_|(?:\\r)?\\n|\\r\b)"

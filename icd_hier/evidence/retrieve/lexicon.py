@@ -121,7 +121,18 @@ def lexicon_key() -> str:
     parts += sorted(project_file("resources/naming").iterdir())
     return digest([release_key(), *(zlib.crc32(part.read_bytes()) for part in parts)])
 
-# %% ../../../nbs/evidence/retrieve/30_lexicon.ipynb #a71b9adb
+# %% ../../../nbs/evidence/retrieve/30_lexicon.ipynb #3833007c
+_Shelf = dict[str, list[tuple[int, list[str], str]]]  # by second key: each line's place in its block, keys and text
+
+
+def _shelved(key: str, block: str, uses: dict[str, int]) -> _Shelf:
+    shelf = _Shelf()
+    for place, line in enumerate(block.split("\n")):
+        (others := line.partition("\t")[0].split()).remove(key)
+        shelf.setdefault(min(others, key=uses.__getitem__, default=key), []).append((place, [key, *others], line))
+    return shelf
+
+# %% ../../../nbs/evidence/retrieve/30_lexicon.ipynb #83023e7f
 class Lexicon:
     """The names. For an ablation, `without` has sources and ways of matching to leave out."""
 
@@ -132,8 +143,8 @@ class Lexicon:
         self.blocks: dict[str, str] = stored["blocks"]
         self.uses: dict[str, int] = stored["uses"]  # how many names have each key
         self._optional, self._titles = stored["optional"], stored["titles"]
-        self._names, self._quoted = dict[str, list[Name]](), dict[str, dict[str, Code]]()
-        self._narrowed = dict[tuple[str, Keys], list[Name]]()
+        self._names, self._quoted = dict[str, Name](), dict[str, dict[str, Code]]()
+        self._shelves = dict[str, _Shelf]()
 
     def parse(self, line: str) -> Name:
         """A line of a block."""
@@ -141,26 +152,24 @@ class Lexicon:
         sets = _key_set(keys), _key_set(self._optional[int(optional)])
         return Name(*sets, code, source, text, _key_set(see), manifestation, is_linked == "1", int(unsaid))
 
+    def _name(self, line: str) -> Name:
+        if not (name := self._names.get(line)):
+            name = self.parse(line)
+            name = self._names[line] = name._replace(see=frozenset()) if "referrals" in self.without else name
+        return name
+
     def filed_under(self, key: str) -> list[Name]:
         """The names whose rarest key is `key`."""
-        if key not in self._names:
-            if key not in self.blocks:
-                return []
-            names = map(self.parse, self.blocks[key].split("\n"))
-            self._names[key] = (
-                [name._replace(see=frozenset()) for name in names] if "referrals" in self.without else list(names)
-            )
-        return self._names[key]
+        return [self._name(line) for line in self.blocks[key].split("\n")] if key in self.blocks else []
 
-    def filed_with(self, key: str, needed: Keys) -> list[Name]:
-        """Those of them that have all the `needed` keys."""
+    def filed_within(self, key: str, present: set[str]) -> list[Name]:
+        """Those of them that have no keys but the `present` ones, in the same order."""
         if key not in self.blocks:
             return []
-        if len(self._narrowed) > 200_000:
-            self._narrowed.clear()
-        if (key, needed) not in self._narrowed:
-            self._narrowed[key, needed] = [name for name in self.filed_under(key) if needed <= name.keys]
-        return self._narrowed[key, needed]
+        if not (shelf := self._shelves.get(key)):
+            shelf = self._shelves[key] = _shelved(key, self.blocks[key], self.uses)
+        whole = [entry for second in shelf.keys() & present for entry in shelf[second] if present.issuperset(entry[1])]
+        return [self._name(line) for _, _, line in sorted(whole)] if whole else []
 
     def titles_from(self, start: str) -> dict[str, Code]:
         """The titles that begin with two words."""

@@ -148,7 +148,7 @@ def _mention(name: Name, passage: Passage, places: Sequence[int], referrals: int
     about = name.code, name.source, name.text, passage, tuple(places), name.keys, name.optional, name.manifestation
     return Mention(*about, name.is_linked, gaps, referrals, context=context)
 
-# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #02ea5302
+# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #94517d64
 _MOST_REFERRALS = 3
 
 
@@ -163,8 +163,8 @@ def _adds_nothing(start: Mention, places: Sequence[int]) -> bool:
 def referred(start: Mention, see: Keys, lexicon: Lexicon, window: Window | None = None) -> Iterator[Mention]:
     """The names that a mention leads to through a cross-reference."""
     window = window or _window(start.passage, start.places[-1])
-    present, needed = see | window.keys(), see - word_list("weak")
-    names = [name for key in sorted(present) for name in lexicon.filed_with(key, needed) if name.keys <= present]
+    present, needed = {*see, *window}, see - word_list("weak")
+    names = [name for key in sorted(present) for name in lexicon.filed_within(key, present) if needed <= name.keys]
     for name in names:
         places = sorted({*start.places, *(window[key][0] for key in name.keys - see)})
         is_other_book = (name.source == "external") != (start.source == "external")
@@ -186,13 +186,12 @@ def referred(start: Mention, see: Keys, lexicon: Lexicon, window: Window | None 
             ):
                 yield from referred(found, name.see, lexicon, window)
 
-# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #94a3f122
+# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #16176989
 def _whole_names(passage: Passage, lexicon: Lexicon) -> Iterator[Mention]:
     everywhere = {key for keys in passage.keys for key in keys}
     for anchor, keys in enumerate(passage.keys):
-        if names := [name for key in keys for name in lexicon.filed_under(key)]:
-            names = [name for name in names if name.keys <= everywhere]
-            window = _window(passage, anchor) if names else {}
+        if names := [name for key in keys for name in lexicon.filed_within(key, everywhere)]:
+            window = _window(passage, anchor)
             present = window.keys()
             for name in [name for name in names if name.keys <= present]:
                 places = sorted({window[key][0] for key in name.keys})

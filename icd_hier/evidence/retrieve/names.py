@@ -6,18 +6,18 @@
 __all__ = ['Keys', 'NOTHING', 'SOURCES', 'Name', 'Heading', 'denials', 'said_keys', 'without_asides', 'read_heading',
            'index_names', 'plain_names', 'has_seventh_character', 'all_names']
 
-# %% ../../../nbs/evidence/retrieve/20_names.ipynb #a6e32c55
+# %% ../../../nbs/evidence/retrieve/20_names.ipynb #fa7a75c2
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice, product
-from os.path import commonprefix
 from typing import NamedTuple
 
 from ...core.files import resource_rows
 from ...core.scores import Code
 from .words import Word, keys_of, phrase_words, word_list
 from ...icd.catalogue import catalogue, nearest_listed
+from ...icd.codes import common_start
 from ...icd.index import Entry, index_entries
 
 # %% ../../../nbs/evidence/retrieve/20_names.ipynb #0461ab2b
@@ -57,9 +57,9 @@ def _alternatives(phrase: str) -> list[str]:
     shared = [" ".join(before + middle + after) for middle in middles]
     return shared + [" ".join(parts[0])] * (len(before) > 1 and bool(after))  # the first may be whole by itself
 
-# %% ../../../nbs/evidence/retrieve/20_names.ipynb #5de4869c
+# %% ../../../nbs/evidence/retrieve/20_names.ipynb #0b8db547
 def _are_variants(first: str, second: str) -> bool:
-    shared = len(commonprefix([first.lower(), second.lower()]))
+    shared = len(common_start(first.lower(), second.lower()))
     return keys_of(first) == keys_of(second) or shared >= max(3, min(len(first), len(second), 10) / 2)
 
 

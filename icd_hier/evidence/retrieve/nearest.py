@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['nearest_names', 'nearest_mentions']
 
-# %% ../../../nbs/evidence/retrieve/60_nearest.ipynb #8d55d566
+# %% ../../../nbs/evidence/retrieve/60_nearest.ipynb #8aa57ab9
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from ...core.files import cached
 from .lexicon import Lexicon, commonness, is_external
 from .mentions import Mention, Passage, referred
 from .names import NOTHING, Name
+from ...icd.codes import common_start
 
 # %% ../../../nbs/evidence/retrieve/60_nearest.ipynb #23635216
 class _Inverted:
@@ -43,7 +43,7 @@ class _Inverted:
 def _inverted(without: frozenset[str]) -> _Inverted:
     return _Inverted(Lexicon(without))
 
-# %% ../../../nbs/evidence/retrieve/60_nearest.ipynb #bbd3cfcc
+# %% ../../../nbs/evidence/retrieve/60_nearest.ipynb #e3e8c046
 def _kin(key: str, lexicon: Lexicon) -> list[tuple[str, float]]:
     """The keys that `key` may stand for, and how far."""
     holders, vocabulary = lexicon.uses, _inverted(lexicon.without).keys
@@ -51,12 +51,12 @@ def _kin(key: str, lexicon: Lexicon) -> list[tuple[str, float]]:
     if len(key) >= 6 and key.isalpha():
         start = key[: max(5, len(key) - 4 if kin else min(len(key) - 4, 7))]
         for other in vocabulary[bisect_left(vocabulary, start) : bisect_left(vocabulary, start + "~")]:
-            rest = len(key) + len(other) - 2 * len(commonprefix([key, other]))
+            rest = len(key) + len(other) - 2 * len(common_start(key, other))
             if other != key and rest <= (5 if key in holders else 8):
                 kin.append((other, 0.95 - 0.05 * rest))
     return kin
 
-# %% ../../../nbs/evidence/retrieve/60_nearest.ipynb #9f8fe3d8
+# %% ../../../nbs/evidence/retrieve/60_nearest.ipynb #4ff205e5
 _MOST_WEIGHT = 8.0  # an unknown word cannot be matched, and should not drown the rest
 
 
@@ -75,7 +75,7 @@ def nearest_names(words: Sequence[Sequence[str]], lexicon: Lexicon, most: int = 
             numbers, first = np.unique(numbers, return_index=True)
             of_name[numbers] += np.repeat([share * lexicon.weight(key) for key, share in kin], sizes)[first]
             of_phrase[numbers] += np.repeat([share * weight for _, share in kin], sizes)[first]
-    found = np.flatnonzero(of_name)
+    found = np.flatnonzero(of_name != 0)  # NumPy scans booleans many times faster than floats
     scores = np.minimum(of_name[found] / totals[found], 1) ** 0.6 * (of_phrase[found] / (whole or 1)) ** 0.4
     best = np.argsort(-scores, kind="stable")[: 4 * most]
     names = [(lexicon.parse(index.lines[found[i]]), float(scores[i])) for i in best]

@@ -21,7 +21,7 @@ from ..read.document import Document, Token
 from ..retrieve.lexicon import Lexicon
 from ..retrieve.mentions import Mention, Passage, passage_places
 
-# %% ../../../nbs/evidence/rules/10_case.ipynb #f25475e2
+# %% ../../../nbs/evidence/rules/10_case.ipynb #b232e9ff
 class Rule(NamedTuple):
     """A row of the table of rules."""
 
@@ -31,6 +31,11 @@ class Rule(NamedTuple):
     example: str
     gives: str  # codes that the example must get, with spaces between
     never: str  # and the starts of those that it must not
+
+    @property
+    def note(self) -> str:
+        """The example, with its line breaks."""
+        return self.example.replace("\\n", "\n")
 
 
 @cache

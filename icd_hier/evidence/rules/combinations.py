@@ -87,7 +87,7 @@ def _names_in_full(name: Name, finding: Finding) -> bool:
         or claims(finding.code).keys - word_list("weak") - word_list("detail") <= known
     )
 
-# %% ../../../nbs/evidence/rules/30_combinations.ipynb #15d7dfe7
+# %% ../../../nbs/evidence/rules/30_combinations.ipynb #a9b9e821
 _MOST_COMBINED = 80
 
 
@@ -102,12 +102,9 @@ def _pairs(case: Case) -> Iterator[tuple[Finding, Finding, Name]]:
     for finding, keys in words.items():
         for key in keys:
             holders[key].append(finding)
-    present = holders.keys()
+    present = set(holders)
     for name in (
-        name
-        for key in sorted(holders)
-        for name in case.lexicon.filed_under(key)
-        if name.keys <= present and len(name.keys) > 1
+        name for key in sorted(holders) for name in case.lexicon.filed_within(key, present) if len(name.keys) > 1
     ):
         if _is_presumed(name):
             start = keys_of(re.split(r"[,>]| with ", name.text)[0]) & name.keys or name.keys
@@ -232,7 +229,7 @@ def hypertension(case: Case) -> None:
     for finding in case.standing("I51.7"):
         bar(finding, rule, code)
 
-# %% ../../../nbs/evidence/rules/30_combinations.ipynb #32cee5f7
+# %% ../../../nbs/evidence/rules/30_combinations.ipynb #f92dbb6f
 _SECOND_CODES = [
     (("E08.22", "E09.22", "E10.22", "E11.22", "E13.22", "I12", "I13", "D63.1"), "N18"),
     (("I11.0", "I13.0", "I13.2"), "I50"),
@@ -281,7 +278,7 @@ def acute_and_chronic(case: Case) -> None:
             names = (
                 name
                 for key in sorted(wanted)
-                for name in case.lexicon.filed_under(key)
+                for name in case.lexicon.filed_within(key, set(wanted))
                 if name.keys == wanted and name.code[:1].isalpha()
             )
             if (

@@ -21,7 +21,7 @@ from .case import Case, Hit, bar
 from .medicines import Medicine, medicines
 from ...icd.catalogue import catalogue
 
-# %% ../../../nbs/evidence/rules/50_drugs.ipynb #833911f2
+# %% ../../../nbs/evidence/rules/50_drugs.ipynb #19465968
 class Dose(NamedTuple):
     """A medicine, where a note names it."""
 
@@ -37,11 +37,14 @@ def _first_words() -> frozenset[str]:
 
 
 def _doses(passage: Passage) -> Iterator[Dose]:
-    tokens, place = passage.sentence.tokens, 0
+    tokens, place, first_words = passage.sentence.tokens, 0, _first_words()
     texts = [token.text for token in tokens]
     while place < len(tokens):
         token, length = tokens[place], 1
-        lengths = range(min(4, len(tokens) - place), 0, -1) if token.text in _first_words() else range(0)
+        if not token.sense and token.text not in first_words:
+            place += 1
+            continue
+        lengths = range(min(4, len(tokens) - place), 0, -1) if token.text in first_words else range(0)
         names = [(token.sense, 1), *((" ".join(texts[place : place + length]), length) for length in lengths)]
         for name, length in (pair for pair in names if pair[0] in medicines()):
             hit = Hit(name, passage, token, Span(token.start, tokens[place + length - 1].end))
@@ -78,7 +81,7 @@ _TAKES_LESS = re.compile(
 def _with_digit(stem: str, digit: str) -> Code:
     return stem + digit if stem + digit in catalogue().titles else ""
 
-# %% ../../../nbs/evidence/rules/50_drugs.ipynb #f896075e
+# %% ../../../nbs/evidence/rules/50_drugs.ipynb #d5b39a3e
 def _poisoning(case: Case, dose: Dose, here: list[Finding]) -> None:
     line = " ".join(case.lines[dose.hit.passage.number : dose.hit.passage.number + 2])[:2000]
     digit = next((digit for digit, pattern in _INTENTS if re.search(pattern, line)), "1")
@@ -120,8 +123,8 @@ def _drug_induced(case: Case, finding: Finding, cause: str) -> Code:
     names = [
         name
         for key in sorted(present)
-        for name in case.lexicon.filed_under(key)
-        if name.code and finding.mention.keys < name.keys <= present
+        for name in case.lexicon.filed_within(key, set(present))
+        if name.code and finding.mention.keys < name.keys
     ]
     best = max(names, key=lambda name: len(name.keys), default=None)
     return specify(best.code if best else finding.code, finding.keys | keys_of(cause))

@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['side_of', 'on_side', 'laterality', 'presumptions', 'following_detail', 'fullest', 'written_codes']
 
-# %% ../../../nbs/evidence/rules/25_specificity.ipynb #0b857d20
+# %% ../../../nbs/evidence/rules/25_specificity.ipynb #9ea22fda
 import re
 from collections import Counter, defaultdict
 from functools import cache
-from os.path import commonprefix
 
 from ...core.scores import Code
 from ..rank.detail import SIDES, claims, leaves, specify, without_seventh
@@ -18,8 +17,9 @@ from ..rank.plausibility import is_everyday, own_keys
 from ..retrieve.words import word_list
 from .case import Case, bar
 from ...icd.catalogue import nearest_listed, title
+from ...icd.codes import common_start
 
-# %% ../../../nbs/evidence/rules/25_specificity.ipynb #7dbf344a
+# %% ../../../nbs/evidence/rules/25_specificity.ipynb #19b60081
 _SIDE_IS_THE_DISEASE = ("I4", "I50", "K5", "Q2")  # right heart failure is not heart failure on the right
 
 
@@ -44,7 +44,7 @@ def on_side(code: Code, side: str) -> Code:
     ]  # fmt: skip
     return max(
         same,
-        key=lambda leaf: (len(commonprefix([leaf, code])), leaf[-1] == code[-1], claims(leaf).readiness),
+        key=lambda leaf: (len(common_start(leaf, code)), leaf[-1] == code[-1], claims(leaf).readiness),
         default=code,
     )
 

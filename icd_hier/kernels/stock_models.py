@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Memory', 'speed_up', 'is_sped_up']
 
-# %% ../../nbs/kernels/40_stock_models.ipynb #f18e72b6
+# %% ../../nbs/kernels/40_stock_models.ipynb #32efc148
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -14,48 +15,62 @@ import torch
 import transformers
 from torch import Tensor
 
-from .attention import blocked_attention
+from .attention import blocked_attention, fused_attention
 from .dropout import dropped, use_fast_dropout
-from .gpu_attention import gpu_attention
+from .gpu_attention import allowing_dropout, dense_attention, gpu_attention
+from ..training.devices import working_dtype
 
-# %% ../../nbs/kernels/40_stock_models.ipynb #2151284e
-def _packed(
-    query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], bias: Tensor | None, dropout: float
-) -> Tensor:
-    # Without a bias, neighbours of one length can go together, as so many more heads.
-    groups = (
-        [(size, 1) for size in lengths]
-        if bias is not None
-        else [(size, len(list(same))) for size, same in groupby(lengths)]
-    )
-    parts = (tensor[0].split([size * count for size, count in groups], dim=1) for tensor in (query, key, value))
-    outputs = []
-    for (size, count), *tensors in zip(groups, *parts, strict=True):
-        near = None if bias is None else bias[:, max(lengths) - size : max(lengths) + size - 1]
-        attend: Any = blocked_attention if query.is_cpu else gpu_attention
-        output = attend(*(tensor.unflatten(1, (count, size)).flatten(0, 1) for tensor in tensors), near, dropout)
-        outputs.append(output.reshape(query.shape[1], count * size, -1).transpose(0, 1))
-    return torch.cat(outputs)[None]
+# %% ../../nbs/kernels/40_stock_models.ipynb #1cee5af3
+_SHORT = 128  # tokens
 
 
+def _runs(lengths: Sequence[int], has_bias: bool) -> list[tuple[int, int]]:
+    """The length and the number of the sequences in each call of attention."""
+    runs = []
+    for size, same in groupby(lengths):
+        count = len(list(same))
+        runs += [(size, 1)] * count if has_bias and size > _SHORT else [(size, count)]
+    return runs
+
+# %% ../../nbs/kernels/40_stock_models.ipynb #c1b29d10
+def _attend_run(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
+    """Attention within each of several sequences; each tensor is sequences × heads × length × width."""
+    if query.is_cpu and not (dropout or torch.is_grad_enabled()) and working_dtype(query.device) == torch.float32:
+        return fused_attention(query, key, value, bias)
+    on_gpu = gpu_attention if query.shape[2] > _SHORT else dense_attention
+    attend: Any = blocked_attention if query.is_cpu else on_gpu
+    tensors = (tensor.flatten(0, 1) for tensor in (query, key, value))
+    output: Tensor = attend(*tensors, None if bias is None else bias.repeat(len(query), 1), dropout)
+    return output.unflatten(0, query.shape[:2])
+
+# %% ../../nbs/kernels/40_stock_models.ipynb #6273edc1
+def _packed(tensors: Sequence[Tensor], lengths: Sequence[int], bias: Tensor | None, dropout: float) -> Tensor:
+    runs, longest, outputs = _runs(lengths, bias is not None), max(lengths), []
+    parts = (tensor[0].transpose(0, 1).split([size * count for size, count in runs]) for tensor in tensors)
+    for (size, count), *run in zip(runs, *parts, strict=True):
+        query, key, value = (tensor.unflatten(0, (count, size)).transpose(1, 2) for tensor in run)
+        near = None if bias is None else bias[:, longest - size : longest + size - 1]
+        outputs.append(_attend_run(query, key, value, near, dropout).transpose(1, 2).flatten(0, 1))
+    return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None]
+
+# %% ../../nbs/kernels/40_stock_models.ipynb #6401e425
 def _with_bias_vector(
     attention: Any, arguments: tuple[Any, ...], options: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Have T5's first layer compute the bias of one query in the middle, in place of the whole table."""
     if longest := max(options.get("lengths", [0])):
         options["position_bias"] = attention.compute_bias(1, 2 * longest - 1, past_seen_tokens=longest - 1)[0, :, 0]
     return arguments, options
 
-# %% ../../nbs/kernels/40_stock_models.ipynb #dfcb28d8
-Memory = Sequence[tuple[Tensor, Tensor | None]]
-
-
+# %% ../../nbs/kernels/40_stock_models.ipynb #13752ecc
 def _weight(linear: Any, heads: int) -> Tensor:
     """A projection by head, with its low-rank adapters if it has any."""
     weight: Tensor = linear.weight
     for name in getattr(linear, "active_adapters", []):
         weight = weight + linear.get_delta_weight(name)
     return weight.unflatten(0, (heads, -1))
+
+# %% ../../nbs/kernels/40_stock_models.ipynb #25ba6e7c
+Memory = Sequence[tuple[Tensor, Tensor | None]]
 
 
 def _from_memory(module: Any, query: Tensor, memory: Memory, dropout: float) -> Tensor:
@@ -68,42 +83,39 @@ def _from_memory(module: Any, query: Tensor, memory: Memory, dropout: float) -> 
         read.append(dropped(weights, dropout) @ notes)
     return torch.einsum("bhtm,hdm->bthd", torch.cat(read).view(folded.shape), _weight(module.v, heads))
 
-# %% ../../nbs/kernels/40_stock_models.ipynb #80b604f8
-_NAME = "icd_hier"
-
-
+# %% ../../nbs/kernels/40_stock_models.ipynb #83a4452e
 def _attend(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout: float = 0,
-    scaling: float | None = None,
-    **options: Any,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
+    dropout, scaling = options.get("dropout", 0), options.get("scaling")
     if "lengths" in options:
         scaled = query if scaling == 1 else query * (scaling or query.shape[-1] ** -0.5)
-        return _packed(scaled, key, value, options["lengths"], options.get("position_bias"), dropout), None
+        return _packed([scaled, key, value], options["lengths"], options.get("position_bias"), dropout), None
     if "memory" in options and not module.is_causal:
         return _from_memory(module, query, options["memory"], dropout), None
-    return transformers.AttentionInterface()["sdpa"](
-        module, query, key, value, mask, dropout=dropout, scaling=scaling, **options
-    )
+    stock = partial(transformers.AttentionInterface()["sdpa"], module, key=key, value=value, attention_mask=mask)
+    return allowing_dropout(partial(stock, **options), query, dropout)
+
+# %% ../../nbs/kernels/40_stock_models.ipynb #269ad3b1
+_NAME, _UNPACKED = "icd_hier", "icd_hier_unpacked"
 
 
 def speed_up(model: Any) -> None:
     """Give a transformers model our dropout masks and, if it is T5, BERT or RoBERTa, our attention."""
     use_fast_dropout(model)
-    transformers.AttentionInterface.register(_NAME, _attend)
-    transformers.AttentionMaskInterface.register(_NAME, transformers.AttentionMaskInterface()["sdpa"])
-    if model.config.model_type == "t5":
-        model.encoder.block[0].layer[0].SelfAttention.register_forward_pre_hook(_with_bias_vector, with_kwargs=True)
-        model.encoder.config._attn_implementation = model.decoder.config._attn_implementation = _NAME
-    elif model.config.model_type in ("bert", "roberta", "xlm-roberta"):
-        model.config._attn_implementation = _NAME
+    for name in (_NAME, _UNPACKED):
+        transformers.AttentionInterface.register(name, _attend)
+        transformers.AttentionMaskInterface.register(name, transformers.AttentionMaskInterface()["sdpa"])
+    match model.config.model_type:
+        case "t5":
+            model.encoder.block[0].layer[0].SelfAttention.register_forward_pre_hook(_with_bias_vector, with_kwargs=True)
+            model.encoder.config._attn_implementation = model.decoder.config._attn_implementation = _NAME
+        case "bert" | "roberta" | "xlm-roberta":
+            model.config._attn_implementation = _NAME
+        case "bart":
+            model.config._attn_implementation = _UNPACKED
 
-
+# %% ../../nbs/kernels/40_stock_models.ipynb #4d62b7d7
 def is_sped_up(model: Any) -> bool:
     """Whether an encoder takes `lengths`, or a decoder `memory`."""
     return bool(model.config._attn_implementation == _NAME)

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Tokens', 'TextSettings', 'NoteTokenizer']
 
-# %% ../../../nbs/models/pretrained/20_tokens.ipynb #4126bab0
-from collections.abc import Sequence
+# %% ../../../nbs/models/pretrained/20_tokens.ipynb #fe34b39d
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -32,7 +32,19 @@ class TextSettings:
     max_tokens: int
     window: Window
 
-# %% ../../../nbs/models/pretrained/20_tokens.ipynb #68c108cf
+# %% ../../../nbs/models/pretrained/20_tokens.ipynb #3dafbcd4
+def _kept(words: Callable[[Sequence[str]], list[list[int]]], texts: Sequence[str], folder: Path) -> list[list[int]]:
+    """`words(texts)`, from `folder` if it has been computed before."""
+    path = folder / f"{digest(list(texts))}.npz"
+    if not path.exists():
+        notes = words(texts)
+        tokens, ends = np.fromiter(chain.from_iterable(notes), np.int32), np.cumsum(list(map(len, notes)))
+        with writing(path) as draft:
+            np.savez(draft, tokens=tokens, ends=ends)
+    with np.load(path) as stored:
+        return [note.tolist() for note in np.split(stored["tokens"], stored["ends"][:-1])]
+
+# %% ../../../nbs/models/pretrained/20_tokens.ipynb #46faa378
 class NoteTokenizer:
     """A backbone's tokenizer, with our cleaning and truncation."""
 
@@ -51,24 +63,11 @@ class NoteTokenizer:
         cleaned = [clean(text, self.settings.letters_only) for text in texts]
         return [encoding.ids for encoding in self.tokenizer.encode_batch_fast(cleaned, add_special_tokens=False)]
 
-    def _cached_words(self, texts: Sequence[str], folder: Path) -> list[list[int]]:
-        path = folder / f"{digest(list(texts))}.npz"
-        if not path.exists():
-            words = self.words(texts)
-            with writing(path) as draft:
-                np.savez(
-                    draft,
-                    tokens=np.fromiter(chain.from_iterable(words), np.int32),
-                    ends=np.cumsum(list(map(len, words))),
-                )
-        with np.load(path) as stored:
-            return [tokens.tolist() for tokens in np.split(stored["tokens"], stored["ends"][:-1])]
-
     def notes(self, texts: Sequence[str], cache: Path | None = None) -> list[Tokens]:
         """What the model reads of each note."""
         folder = cache / f"tokens-{digest([self.tokenizer.to_str(), self.settings.letters_only])}" if cache else None
         batches = (
-            self._cached_words(some, folder) if folder else self.words(some)
+            _kept(self.words, some, folder) if folder else self.words(some)
             for some in progress(batched(texts, 1000), "Tokenising")
         )
         shared: dict[int, int] = {}  # one int object for each token, not for each use: a quarter of the memory

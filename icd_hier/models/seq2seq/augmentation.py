@@ -15,10 +15,7 @@ from torch import Tensor
 
 from ..pretrained.tokens import Tokens
 
-# %% ../../../nbs/models/seq2seq/20_augmentation.ipynb #cb86cf97
-_BACKGROUND = 40  # vectors
-
-
+# %% ../../../nbs/models/seq2seq/20_augmentation.ipynb #a003b5ec
 @dataclass(frozen=True)
 class Example:
     """A note and some terms to read, and the rows of the codes to write."""
@@ -36,29 +33,24 @@ class Example:
         note = encoded[self.note] if self.places is None else encoded[self.note][list(self.places)]
         return torch.cat([note, *(encoded[term][:-1] for term in self.terms)])
 
-# %% ../../../nbs/models/seq2seq/20_augmentation.ipynb #091ad67b
+# %% ../../../nbs/models/seq2seq/20_augmentation.ipynb #8c28cdc8
+def _with_terms(
+    example: Example, count: int, terms: dict[int, list[Tokens]], rows: list[int], rng: random.Random
+) -> Example:
+    drawn = rng.sample(rows, min(count, len(rows)))
+    codes = list(dict.fromkeys([*example.codes, *drawn]))
+    return replace(example, codes=codes, terms=[rng.choice(terms[row]) for row in drawn])
+
+# %% ../../../nbs/models/seq2seq/20_augmentation.ipynb #c9e5215b
+_BACKGROUND = 40  # vectors
+
+
 def augmented(
-    notes: Sequence[Example],
-    terms: dict[int, list[Tokens]],
-    terms_per_note: int,
-    term_notes: float,
-    rng: random.Random,
+    notes: Sequence[Example], terms: dict[int, list[Tokens]], terms_per_note: int, term_notes: float, rng: random.Random
 ) -> list[Example]:
     """One epoch: `notes` with terms added, and `term_notes` made-up notes for each. `terms` has them by code row."""
     rows = sorted(terms)
-
-    def add(example: Example, count: int) -> Example:
-        drawn = rng.sample(rows, min(count, len(rows)))
-        return replace(
-            example,
-            codes=list(dict.fromkeys([*example.codes, *drawn])),
-            terms=[rng.choice(terms[row]) for row in drawn],
-        )
-
     sources = rng.choices(notes, k=round(term_notes * len(notes))) if rows else []
-    blanks = [
-        Example(source.note, [], places=rng.choices(range(len(source.note)), k=_BACKGROUND)) for source in sources
-    ]
-    return [add(note, rng.randint(0, 2 * terms_per_note)) for note in notes] + [
-        add(blank, rng.randint(1, 8)) for blank in blanks
-    ]
+    blanks = [Example(s.note, [], places=rng.choices(range(len(s.note)), k=_BACKGROUND)) for s in sources]
+    real = [_with_terms(note, rng.randint(0, 2 * terms_per_note), terms, rows, rng) for note in notes]
+    return real + [_with_terms(blank, rng.randint(1, 8), terms, rows, rng) for blank in blanks]

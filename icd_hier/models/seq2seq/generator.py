@@ -25,7 +25,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
     steps = nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="none")
     return {"loss": (steps.view_as(targets).sum(1) / (targets != IGNORED).sum(1)).mean()}
 
-# %% ../../../nbs/models/seq2seq/30_generator.ipynb #1d5b53a7
+# %% ../../../nbs/models/seq2seq/30_generator.ipynb #2cdaffaf
 class Generator(nn.Module):
     """A backbone that reads tokens and writes codes."""
 
@@ -48,17 +48,15 @@ class Generator(nn.Module):
 
     def read(self, sequences: Sequence[Tokens]) -> list[Tensor]:
         """The encoder's vectors for each sequence."""
-        if self.cache:
-            return self.cache(sequences)
-        return encode(self.backbone.get_encoder(), sequences) if sequences else []
+        if not sequences:
+            return []
+        return self.cache(sequences) if self.cache else encode(self.backbone.get_encoder(), sequences)
 
     def forward(self, examples: Sequence[Example]) -> dict[str, Tensor]:
         encoded: dict[Tokens, Tensor] = {}
-        for group in (
-            {example.note for example in examples},
-            {term for example in examples for term in example.terms},
-        ):
-            encoded.update(zip(sorted(group), self.read(sorted(group)), strict=True))
+        for group in ({each.note for each in examples}, {term for each in examples for term in each.terms}):
+            ordered = sorted(group, key=lambda tokens: (len(tokens), tokens))
+            encoded.update(zip(ordered, self.read(ordered), strict=True))
         states = [example.states(encoded) for example in examples]
         return self.objective(*self.writer(states, [example.codes for example in examples]))
 

@@ -19,12 +19,12 @@ import numpy as np
 from ...core.coder import Task
 from ...core.scores import Code, Scores
 
-# %% ../../../nbs/models/baselines/10_frequency.ipynb #84651bdf
+# %% ../../../nbs/models/baselines/10_frequency.ipynb #e86c5428
 @dataclass(frozen=True)
 class NoSettings:
     """There is nothing to set."""
 
-
+# %% ../../../nbs/models/baselines/10_frequency.ipynb #207ced10
 @dataclass(frozen=True)
 class FrequencyCoder:
     """Gives every note the same codes."""

@@ -5,46 +5,54 @@
 # %% auto #0
 __all__ = ['rank_sections']
 
-# %% ../../../nbs/models/bert/10_section_ranking.ipynb #9a264a8f
+# %% ../../../nbs/models/bert/10_section_ranking.ipynb #186b3bfd
 import json
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import Any
+
+from sklearn.metrics import roc_auc_score
 
 from ...core.coder import Task
 from ...core.files import digest, writing
 from ...data.sections import sections
-from ...evaluation.ranking import auroc, gold_matrix
+from ...evaluation.matrices import gold_matrix
 from ..baselines.tfidf import TUNING_CODES, Bags, LogisticCoder, TfidfSettings, fit_linear, margins
 
-# %% ../../../nbs/models/bert/10_section_ranking.ipynb #b54c8839
+# %% ../../../nbs/models/bert/10_section_ranking.ipynb #87e71190
+def _by_section(text: str) -> dict[str, str]:
+    note = defaultdict[str, str](str)
+    for name, start, end in sections(text):
+        note[name] += f" {name} {text[start:end]}"
+    return dict(note)
+
+# %% ../../../nbs/models/bert/10_section_ranking.ipynb #adc6ae3a
+def _score(train: Sequence[str], truth: Any, val: Sequence[str], val_truth: Any) -> float:
+    bags, vectors = Bags.fit(train, TfidfSettings(False, 20_000))
+    scores = margins(bags(val), fit_linear(LogisticCoder.learner("l2", 1), vectors, truth))
+    is_right = val_truth.toarray().ravel() > 0
+    return float(roc_auc_score(is_right, scores.ravel())) if 0 < is_right.sum() < len(is_right) else 0.5
+
+# %% ../../../nbs/models/bert/10_section_ranking.ipynb #49453ef6
 _MOST_NOTES = 5000
 
 
-def _by_section(texts: Sequence[str]) -> list[dict[str, str]]:
-    notes = [defaultdict[str, str](str) for _ in texts]
-    for note, text in zip(notes, texts, strict=True):
-        for name, start, end in sections(text):
-            note[name] += f" {name} {text[start:end]}"
-    return [dict(note) for note in notes]
+def _ranked(task: Task) -> list[tuple[str, float, float]]:
+    parts, ranking = (task.train, task.val), []
+    train, val = ([_by_section(text) for text in part.texts[:_MOST_NOTES]] for part in parts)
+    truth, val_truth = (gold_matrix(part.codes[:_MOST_NOTES], task.codes[:TUNING_CODES]) for part in parts)
+    for name, count in Counter(name for note in train for name in note if name).items():
+        if count >= max(len(train) / 4, 2):
+            texts, val_texts = ([note.get(name, "") for note in notes] for notes in (train, val))
+            ranking.append((name, count / len(train), _score(texts, truth, val_texts, val_truth)))
+    return sorted(ranking, key=lambda row: (-row[2], row[0]))
 
-
+# %% ../../../nbs/models/bert/10_section_ranking.ipynb #9e5bef38
 def rank_sections(task: Task) -> list[tuple[str, float, float]]:
     """Each candidate, the share of notes that have it, and its score; the best first. Empty if notes have no headings."""
     parts = [(part.texts[:_MOST_NOTES], part.codes[:_MOST_NOTES]) for part in (task.train, task.val)]
     path = task.cache / f"sections-{digest([parts, task.codes[:TUNING_CODES]])}.json"
     if not path.exists():
-        (train, truth), (val, val_truth) = (
-            (_by_section(texts), gold_matrix(codes, task.codes[:TUNING_CODES])) for texts, codes in parts
-        )
-        ranking = []
-        for name, count in Counter(name for note in train for name in note if name).items():
-            if count >= max(len(train) / 4, 2):
-                bags, vectors = Bags.fit([note.get(name, "") for note in train], TfidfSettings(False, 20_000))
-                scores = margins(
-                    bags([note.get(name, "") for note in val]),
-                    fit_linear(LogisticCoder.learner("l2", 1), vectors, truth),
-                )
-                ranking.append((name, count / len(train), auroc(val_truth, scores)["micro"]))
         with writing(path) as draft:
-            draft.write_text(json.dumps(sorted(ranking, key=lambda row: (-row[2], row[0]))))
+            draft.write_text(json.dumps(_ranked(task)))
     return [tuple(row) for row in json.loads(path.read_text())]

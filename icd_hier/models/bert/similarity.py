@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SimilaritySettings', 'SimilarityNetwork', 'SimilarityCoder']
 
-# %% ../../../nbs/models/bert/60_similarity.ipynb #6d77de4a
+# %% ../../../nbs/models/bert/60_similarity.ipynb #d2cc5c63
 import json
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +23,7 @@ from ...core.progress import batched, progress
 from ...core.scores import Array, Code
 from ...icd.catalogue import title
 from .chunked_encoder import BertSettings, ChunkedEncoder, Pooling
-from .coders import BertCoder
+from .coder import BertCoder
 from .scorers import Kind, Scorer
 from ..classifier.network import Classifier, Labelled, marks
 from ...training.devices import reading
@@ -42,7 +42,20 @@ class SimilaritySettings(BertSettings):
         require(self.negatives, "The setting negatives must be at least 1.")
         require(not self.distance_weight, "The similarity model scores a few codes a note, so it has no distance loss.")
 
-# %% ../../../nbs/models/bert/60_similarity.ipynb #66961434
+# %% ../../../nbs/models/bert/60_similarity.ipynb #ff334a58
+def _with_negatives(example: Labelled, codes: int, count: int, rng: random.Random) -> Labelled:
+    drawn = rng.sample(range(codes), min(count + len(example.rows), codes))
+    return replace(example, negatives=[row for row in drawn if row not in example.rows][:count])
+
+# %% ../../../nbs/models/bert/60_similarity.ipynb #cb820a91
+def _sampled_loss(logits: Tensor, rows: Sequence[int], examples: Sequence[Labelled]) -> Tensor:
+    column = {row: i for i, row in enumerate(rows)}
+    right = marks([[column[row] for row in example.rows] for example in examples], logits)
+    counted = right + marks([[column[row] for row in example.negatives] for example in examples], logits)
+    losses = nn.functional.binary_cross_entropy_with_logits(logits, right, counted, reduction="none")
+    return (losses.sum(1) / counted.sum(1)).mean()
+
+# %% ../../../nbs/models/bert/60_similarity.ipynb #dba1ce65
 class SimilarityNetwork(Classifier):
     """The chunked encoder, some definitions, and a scorer."""
 
@@ -51,45 +64,29 @@ class SimilarityNetwork(Classifier):
     def __init__(self, encoder: ChunkedEncoder, head: nn.Module, definitions: Mapping[Code, str]) -> None:
         super().__init__(encoder, head)
         self.definitions, self.phrases = definitions, encoder.chunker.phrases(list(definitions.values()))
-        self.fixed: Tensor | None = None  # the definitions' vectors, once the encoder no longer changes
+        self.fixed: Tensor | None = None
 
     def _means(self, rows: Sequence[int]) -> Tensor:
-        return torch.stack(
-            [states.float().mean(0) for states in self.encoder.encoded([[self.phrases[row] for row in rows]])[0]]
-        )
+        [encoded] = self.encoder.encoded([[self.phrases[row] for row in rows]])
+        return torch.stack([states.float().mean(0) for states in encoded])
 
     def all_definitions(self, precision: Any) -> Tensor:
         """A vector for each definition."""
         if self.fixed is None:
+            batches = progress(batched(range(len(self.phrases)), 64), "Encoding definitions")
             with reading(self.encoder, precision):
-                self.fixed = torch.cat(
-                    [
-                        self._means(rows)
-                        for rows in progress(batched(range(len(self.phrases)), 64), "Encoding definitions")
-                    ]
-                )
+                self.fixed = torch.cat([self._means(rows) for rows in batches])
         return self.fixed
 
     def forward(self, examples: Sequence[Labelled]) -> dict[str, Tensor]:
         rows = sorted(set(chain.from_iterable([*example.rows, *example.negatives] for example in examples)))
         self.fixed = self.fixed if self.encoder.is_frozen else None
-        logits = self.head(
-            self.encoder([example.note for example in examples]),
-            self._means(rows) if self.fixed is None else self.fixed[rows],
-        )
-        column = {row: i for i, row in enumerate(rows)}
-        right, wrong = (
-            marks([[column[row] for row in getattr(example, side)] for example in examples], logits)
-            for side in ["rows", "negatives"]
-        )
-        losses = nn.functional.binary_cross_entropy_with_logits(logits, right, right + wrong, reduction="none")
-        return {"loss": (losses.sum(1) / (right + wrong).sum(1)).mean()}
+        states = self.encoder([example.note for example in examples])
+        logits = self.head(states, self._means(rows) if self.fixed is None else self.fixed[rows])
+        return {"loss": _sampled_loss(logits, rows, examples)}
 
-# %% ../../../nbs/models/bert/60_similarity.ipynb #16b19c6a
-class SimilarityCoder(BertCoder):
-    """Scores each code by how like the note its definition is."""
-
-    settings_type: ClassVar[type] = SimilaritySettings
+# %% ../../../nbs/models/bert/60_similarity.ipynb #88b5d62e
+class _SimilarityModel(BertCoder):
     network: SimilarityNetwork
 
     @staticmethod
@@ -102,12 +99,31 @@ class SimilarityCoder(BertCoder):
 
     @classmethod
     def assemble(cls, encoder: Any, codes: Sequence[Code], settings: SimilaritySettings) -> SimilarityNetwork:
-        network = SimilarityNetwork(
-            encoder, cls.new_head(encoder.width, len(codes), settings), {code: title(code) or code for code in codes}
-        )
+        head = cls.new_head(encoder.width, len(codes), settings)
+        network = SimilarityNetwork(encoder, head, {code: title(code) or code for code in codes})
         if encoder.cache:
             network.all_definitions(settings.precision)
         return network
+
+    @property
+    def trained_codes(self) -> Sequence[Code]:
+        return self.codes[: self.settings.train_codes or None]
+
+    def loop_settings(self) -> BertSettings:
+        return self.settings
+
+    def start_from(self, shares: Array) -> None:
+        """Its codes have no bias of their own."""
+
+    def epoch(self, examples: Sequence[Labelled], rng: random.Random) -> Sequence[Labelled]:
+        known = len(self.trained_codes)
+        return [_with_negatives(example, known, self.settings.negatives, rng) for example in examples]
+
+# %% ../../../nbs/models/bert/60_similarity.ipynb #81f0f6d5
+class SimilarityCoder(_SimilarityModel):
+    """Scores each code by how like the note its definition is."""
+
+    settings_type: ClassVar[type] = SimilaritySettings
 
     @classmethod
     def fit(cls, task: Task, settings: SimilaritySettings) -> Self:
@@ -115,31 +131,13 @@ class SimilarityCoder(BertCoder):
         coder.network.fixed = None  # they are from the last epoch, and the weights from the best
         return coder
 
-    @property
-    def trained_codes(self) -> Sequence[Code]:
-        return self.codes[: self.settings.train_codes or None]
-
-    def start_from(self, shares: Array) -> None:
-        """Its codes have no bias of their own."""
-
-    def epoch(self, examples: Sequence[Labelled], rng: random.Random) -> Sequence[Labelled]:
-        def negatives(right: Sequence[int]) -> list[int]:
-            drawn = rng.sample(range(known), min(self.settings.negatives + len(right), known))
-            return [row for row in drawn if row not in right][: self.settings.negatives]
-
-        known = len(self.trained_codes)
-        return [replace(example, negatives=negatives(example.rows)) for example in examples]
-
     def scorer(self) -> Callable[[Sequence[Tensor]], Tensor]:
         definitions = self.network.all_definitions(self.settings.precision)
         return lambda states: self.network.head(states, definitions)
 
     def with_definitions(self, definitions: Mapping[Code, str]) -> Self:
-        return type(self)(
-            self.settings,
-            list(definitions),
-            SimilarityNetwork(self.network.encoder, self.network.head, definitions).eval(),
-        )
+        network = SimilarityNetwork(self.network.encoder, self.network.head, definitions)
+        return type(self)(self.settings, list(definitions), network.eval())
 
     def save(self, folder: Path) -> None:
         super().save(folder)

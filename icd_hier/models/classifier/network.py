@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ...icd.loss import DistanceLoss
 from ..pretrained.tokens import Tokens
 
-# %% ../../../nbs/models/classifier/10_network.ipynb #981e4b1a
+# %% ../../../nbs/models/classifier/10_network.ipynb #f4823567
 Note = tuple[tuple[Tokens, ...], ...]
 
 
@@ -30,7 +30,7 @@ class Labelled:
     def __len__(self) -> int:
         return sum(len(chunk) for section in self.note for chunk in section)
 
-
+# %% ../../../nbs/models/classifier/10_network.ipynb #4ed851c0
 def marks(rows: Sequence[Sequence[int]], like: Tensor) -> Tensor:
     """A table of the shape of `like`, with a 1 in each note's `rows`."""
     table = torch.zeros_like(like)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Note', 'read_inputs']
 
-# %% ../../nbs/app/35_inputs.ipynb #145ad5c5
+# %% ../../nbs/app/35_inputs.ipynb #de714886
 import sqlite3
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from typing import NamedTuple
 from ..core.errors import UserError, require
 from ..core.progress import say
 from ..data.columns import Columns, needs_of
-from ..data.decoding import decoded, refuse_documents
+from ..data.decoding import decoded, encoding_of, refuse_documents
 from icd_hier.data.tables import (
     LONGEST_LINE,
     MAX_NOTE_CHARACTERS,
@@ -25,6 +25,7 @@ from icd_hier.data.tables import (
     SetAside,
     as_text,
     reject,
+    report,
     starts_a_table,
     table_format,
 )
@@ -62,15 +63,16 @@ def _table_notes(path: Path, reading: _Reading) -> Iterator[Note]:
             raise
         reject(f"All after row {number} of {path.name}", f"{error} Nothing after it was read.", reading.set_aside)
 
-# %% ../../nbs/app/35_inputs.ipynb #5066af6f
+# %% ../../nbs/app/35_inputs.ipynb #208ed962
 def _start_of(source: Path | int, place: str, encoding: str) -> str:
     with open(source, "rb", closefd=isinstance(source, Path)) as file:
         data = file.read(4 * MAX_NOTE_CHARACTERS + 4)  # no character takes more than four bytes
         rest = file.readline(LONGEST_LINE)
     refuse_documents(data[:10_000], place)
     require(len(rest) < LONGEST_LINE, f"{place} is {PAST_THE_LIMIT} Give each note a file of its own.")
-    # In UTF-16, a line feed has a second byte, which is zero.
-    return decoded(data + rest + bytes(len(rest) % 2 * rest.endswith(b"\0\n")), place, encoding)
+    if rest:  # too long for a note, so we only want to see whether it is a table
+        return (data + rest).decode(encoding_of(data + rest, encoding), "replace").removeprefix("\ufeff")
+    return decoded(data, place, encoding)
 
 # %% ../../nbs/app/35_inputs.ipynb #3df349b7
 def _file_notes(source: Path | int, note_id: str, place: str, reading: _Reading) -> Iterator[Note]:
@@ -132,7 +134,7 @@ def _check_sources(sources: Sequence[str], columns: Columns) -> None:
             else "--encounter-column is for a table."
         )
 
-# %% ../../nbs/app/35_inputs.ipynb #f2f7c3a3
+# %% ../../nbs/app/35_inputs.ipynb #242f9163
 def _distinct(notes: Iterator[Note], set_aside: SetAside | None) -> Iterator[Note]:
     with closing(sqlite3.connect("")) as seen:
         seen.execute("CREATE TABLE notes (id INTEGER PRIMARY KEY, text INTEGER)")
@@ -149,7 +151,7 @@ def _distinct(notes: Iterator[Note], set_aside: SetAside | None) -> Iterator[Not
                     "Give each note its own id or file name, or name the numbers of a note's lines with --line-column."
                 )
                 reject(note.place, f"{fault} {cure}", set_aside)
-        require(seen.total_changes, f"No note is left. {set_aside[0][1]}" if set_aside else "The input holds no notes.")
+        report(set_aside, seen.total_changes > 0, "The input holds no notes.")
 
 
 def read_inputs(

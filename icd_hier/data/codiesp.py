@@ -46,22 +46,27 @@ def _archive() -> Path:
             f"CodiEsp could not be downloaded. Fetch {_URL}, save it as codiesp.zip, and set ICD_HIER_DATA to its folder."
         ) from error
 
-# %% ../../nbs/data/45_codiesp.ipynb #eae36870
+# %% ../../nbs/data/45_codiesp.ipynb #59d1ed84
 def _rows(archive: ZipFile, part: str, kind: str) -> list[list[str]]:
     return [line.split("\t") for line in archive.read(f"{_ROOT}/{part}/{part}{kind}.tsv").decode().splitlines() if line]
 
 
+def _evidence(archive: ZipFile, part: str) -> dict[str, list[dict[str, Any]]]:
+    evidence = defaultdict(list)
+    for case, kind, code, *_, offsets in _rows(archive, part, "X"):
+        if kind == "DIAGNOSTICO":
+            spans = [[int(start), int(end)] for start, end in re.findall(r"(\d+) (\d+)", offsets)]
+            evidence[case].append({"code": parse_code(code), "spans": spans})
+    return evidence
+
+# %% ../../nbs/data/45_codiesp.ipynb #8374dad6
 def _cases(archive: ZipFile, part: str, language: str, set_aside: Counter[str]) -> list[dict[str, Any]]:
-    codes, evidence = defaultdict(list), defaultdict(list)
+    codes, evidence = defaultdict(list), _evidence(archive, part)
     procedures = _rows(archive, part, "P")
     whole = [row for row in procedures if kind_of(row[1]) == "procedure"]
     set_aside["unfinished procedure codes"] += len(procedures) - len(whole)
     for case, code in dict.fromkeys(map(tuple, _rows(archive, part, "D") + whole)):
         codes[case].append(parse_code(code))
-    for case, kind, code, *_, offsets in _rows(archive, part, "X"):
-        if kind == "DIAGNOSTICO":
-            spans = [[int(start), int(end)] for start, end in re.findall(r"(\d+) (\d+)", offsets)]
-            evidence[case].append({"code": parse_code(code), "spans": spans})
     texts = f"{_ROOT}/{part}/{'text_files' if language == 'es' else 'text_files_en'}"
     return [
         {

@@ -26,11 +26,73 @@ from ..core.files import read_record, write_record, writing
 from ..core.scores import Code, Span
 from ..icd.catalogue import catalogue
 
-# %% ../../nbs/data/10_corpus.ipynb #07204e4f
+# %% ../../nbs/data/10_corpus.ipynb #bd771060
+def _fingerprint(notes: pd.DataFrame, language: str) -> str:
+    hasher = hashlib.sha256(language.encode())
+    for column in sorted(notes.columns):
+        for cell in chain([column], notes[column]):
+            data = (cell if isinstance(cell, str) else repr(cell)).encode()
+            hasher.update(len(data).to_bytes(8) + data)
+    return hasher.hexdigest()[:20]
+
+# %% ../../nbs/data/10_corpus.ipynb #c83d4329
+def _drawn(notes: pd.DataFrame, size: int) -> pd.Series:
+    patients, _ = pd.factorize(notes["patient_id"], sort=True)
+    lot = pd.Series(np.random.default_rng(0).random(patients.max() + 1)[patients], index=notes.index)
+    by_split = lot.groupby(notes["split"])
+    within_share = by_split.rank(method="max") <= by_split.transform("size") * size / len(notes)
+    return within_share | (lot == by_split.transform("min"))
+
+# %% ../../nbs/data/10_corpus.ipynb #ab496a78
+def _examples(notes: pd.DataFrame) -> Examples:
+    evidence = None
+    if "evidence" in notes:
+        evidence = [
+            [(m["code"], [Span(*span) for span in m["spans"]]) for m in mentions] for mentions in notes["evidence"]
+        ]
+    return Examples(notes["text"].tolist(), notes["codes"].tolist(), notes["patient_id"].tolist(), evidence)
+
+# %% ../../nbs/data/10_corpus.ipynb #d4996894
 SPLITS = ("train", "val", "test")
+
+
+def _summary(corpus: Corpus) -> dict[str, Any]:
+    counts = corpus.counts()
+    return {
+        "name": corpus.name,
+        "notes": len(corpus),
+        "patients": corpus.notes["patient_id"].nunique(),
+        "codes": len(counts),
+        "assignments": counts.total(),
+        "splits": {split: int((corpus.notes["split"] == split).sum()) for split in SPLITS},
+        "split_shares": corpus.shares(),
+        "codes_not_in_release": sorted(counts.keys() - catalogue().titles.keys()),
+        "set_aside": {reason: count for reason, count in corpus.set_aside.items() if count},
+        **{key: getattr(corpus, key) for key in ["language", "public", "synthetic", "fingerprint"]},
+    }
+
+# %% ../../nbs/data/10_corpus.ipynb #ab1220d7
 _FORMAT = ("corpus", 1)
 
 
+def _save(corpus: Corpus, folder: Path) -> None:
+    about = {f.name: getattr(corpus, f.name) for f in fields(corpus) if f.name != "notes"}
+    with writing(folder) as draft:
+        draft.mkdir(mode=0o755 if corpus.public else 0o700)
+        write_record(draft / "corpus.json", *_FORMAT, about)
+        table = pa.Table.from_pandas(corpus.notes, preserve_index=False)
+        pq.write_table(table, draft / "notes.parquet", row_group_size=10_000)
+
+
+def _saved_fields(folder: Path) -> dict[str, Any]:
+    about, table = read_record(folder / "corpus.json", *_FORMAT), pq.read_table(folder / "notes.parquet")
+    columns = {
+        name: column.to_pylist() if pa.types.is_list(column.type) else column.to_pandas()
+        for name, column in zip(table.column_names, table.columns, strict=True)
+    }
+    return about | {"notes": pd.DataFrame(columns)}
+
+# %% ../../nbs/data/10_corpus.ipynb #e39b4bbc
 @dataclass(frozen=True, eq=False)
 class Corpus:
     """Coded notes, and what we know about where they came from."""
@@ -60,38 +122,20 @@ class Corpus:
 
     def examples(self, split: str) -> Examples:
         """One split, as a coder takes it."""
-        notes = self.split(split)
-        evidence = None
-        if "evidence" in notes:
-            evidence = [
-                [(m["code"], [Span(*span) for span in m["spans"]]) for m in mentions] for mentions in notes["evidence"]
-            ]
-        return Examples(notes["text"].tolist(), notes["codes"].tolist(), notes["patient_id"].tolist(), evidence)
+        return _examples(self.split(split))
 
     @cached_property
     def fingerprint(self) -> str:
         """A name that changes whenever any cell does."""
-        hasher = hashlib.sha256(self.language.encode())
-        for column in sorted(self.notes.columns):
-            for cell in chain([column], self.notes[column]):
-                data = (cell if isinstance(cell, str) else repr(cell)).encode()
-                hasher.update(len(data).to_bytes(8) + data)
-        return hasher.hexdigest()[:20]
+        return _fingerprint(self.notes, self.language)
 
     def sample(self, size: int) -> Self:
         """About `size` notes, as whole patients drawn evenly from the splits. Size 0 keeps all."""
         if not 0 < size < len(self):
             return self
-        patients, _ = pd.factorize(self.notes["patient_id"], sort=True)
-        lot = pd.Series(np.random.default_rng(0).random(patients.max() + 1)[patients], index=self.notes.index)
-        by_split = lot.groupby(self.notes["split"])
-        kept = (by_split.rank(method="max") <= by_split.transform("size") * size / len(self)) | (
-            lot == by_split.transform("min")
-        )
-        set_aside = self.set_aside | {"notes beyond the setting max_notes": int((~kept).sum())}
-        return replace(
-            self, name=f"{self.name} (a sample)", notes=self.notes[kept].reset_index(drop=True), set_aside=set_aside
-        )
+        notes = self.notes[_drawn(self.notes, size)].reset_index(drop=True)
+        set_aside = self.set_aside | {"notes beyond the setting max_notes": len(self) - len(notes)}
+        return replace(self, name=f"{self.name} (a sample)", notes=notes, set_aside=set_aside)
 
     def with_codes(self, codes: Sequence[Sequence[Code]]) -> Self:
         """The same notes, with other codes."""
@@ -110,36 +154,13 @@ class Corpus:
 
     def summary(self) -> dict[str, Any]:
         """What was read, kept and set aside."""
-        counts = self.counts()
-        return {
-            "name": self.name,
-            "notes": len(self),
-            "patients": self.notes["patient_id"].nunique(),
-            "codes": len(counts),
-            "assignments": counts.total(),
-            "splits": {split: int((self.notes["split"] == split).sum()) for split in SPLITS},
-            "split_shares": self.shares(),
-            "codes_not_in_release": sorted(counts.keys() - catalogue().titles.keys()),
-            "set_aside": {reason: count for reason, count in self.set_aside.items() if count},
-            **{key: getattr(self, key) for key in ["language", "public", "synthetic", "fingerprint"]},
-        }
+        return _summary(self)
 
     def save(self, folder: Path) -> None:
         """Write a folder that `load_corpus` opens."""
-        about = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "notes"}
-        with writing(folder) as draft:
-            draft.mkdir(mode=0o755 if self.public else 0o700)
-            write_record(draft / "corpus.json", *_FORMAT, about)
-            pq.write_table(
-                pa.Table.from_pandas(self.notes, preserve_index=False), draft / "notes.parquet", row_group_size=10_000
-            )
+        _save(self, folder)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         """What `save` wrote."""
-        about, table = read_record(folder / "corpus.json", *_FORMAT), pq.read_table(folder / "notes.parquet")
-        columns = {
-            name: column.to_pylist() if pa.types.is_list(column.type) else column.to_pandas()
-            for name, column in zip(table.column_names, table.columns, strict=True)
-        }
-        return cls(notes=pd.DataFrame(columns), **about)
+        return cls(**_saved_fields(folder))

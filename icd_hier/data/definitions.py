@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['MAX_DEFINITIONS', 'read_definitions']
 
-# %% ../../nbs/data/30_definitions.ipynb #bbe4046c
-from collections.abc import Mapping
+# %% ../../nbs/data/30_definitions.ipynb #ac996bb5
+from collections.abc import Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 
@@ -15,25 +15,27 @@ from .tables import as_text, read_rows
 from ..icd.catalogue import title
 from ..icd.codes import kind_of, parse_code
 
-# %% ../../nbs/data/30_definitions.ipynb #2cb8a60d
+# %% ../../nbs/data/30_definitions.ipynb #f6e5f7e4
+_COLUMNS = [["code", "codes", "icd_code"], ["definition", "title", "long_title", "description"]]
+
+
+def _pairs(source: Mapping[str, str] | str | PathLike[str]) -> Iterator[tuple[int, list[object]]]:
+    if isinstance(source, Mapping):
+        yield from enumerate(map(list, source.items()), start=1)
+    else:
+        for number, row in read_rows(Path(source), _COLUMNS):
+            yield number, [next(row[key] for key in keys if key in row) for keys in _COLUMNS]
+
+# %% ../../nbs/data/30_definitions.ipynb #f9b6f23d
 MAX_DEFINITIONS = 200_000  # twice ICD-10-CM
-_CODE_COLUMNS, _DEFINITION_COLUMNS = ["code", "codes", "icd_code"], ["definition", "title", "long_title", "description"]
 
 
 def read_definitions(source: Mapping[str, str] | str | PathLike[str]) -> dict[str, str]:
     """Each code's definition, from a mapping or a table."""
-    if isinstance(source, Mapping):
-        name, rows = (
-            "the definitions",
-            enumerate(({"code": code, "definition": text} for code, text in source.items()), start=1),
-        )
-    else:
-        name, rows = Path(source).name, read_rows(Path(source), [_CODE_COLUMNS, _DEFINITION_COLUMNS])  # type: ignore[assignment]
+    name = "the definitions" if isinstance(source, Mapping) else Path(source).name
     definitions: dict[str, str] = {}
-    for number, row in rows:
-        code, text = (
-            as_text(next(row[key] for key in keys if key in row)) for keys in (_CODE_COLUMNS, _DEFINITION_COLUMNS)
-        )
+    for number, pair in _pairs(source):
+        code, text = map(as_text, pair)
         if kind_of(code) == "diagnosis":
             code = parse_code(code)
             text = text or title(code)

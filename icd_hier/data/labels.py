@@ -39,14 +39,36 @@ class LabelSettings:
     def __post_init__(self) -> None:
         require(self.code_length in (0, 3, 4, 5, 6, 7), "Set code_length from 3 to 7, or to 0 for whole codes.")
 
-# %% ../../nbs/data/15_labels.ipynb #9f9ae614
+# %% ../../nbs/data/15_labels.ipynb #7e961e1e
 def charted_codes(notes: pd.DataFrame, procedures: bool) -> list[list[Code]]:
     """Each note's diagnoses, and its `procedures` if asked."""
     if procedures and "procedures" in notes:
         return [[*diagnoses, *others] for diagnoses, others in zip(notes["codes"], notes["procedures"], strict=True)]
     return notes["codes"].tolist()
 
+# %% ../../nbs/data/15_labels.ipynb #a1f5d164
+def _barred(corpus: Corpus, whole: Counter[Code], settings: LabelSettings) -> set[Code]:
+    return {
+        code
+        for code in chain.from_iterable(charted_codes(corpus.notes, settings.procedures))
+        if (settings.count_before_cutting and whole[code] < settings.min_count)
+        or (settings.drop_later_letters and not undotted(code)[1:].isdigit())
+    }
 
+# %% ../../nbs/data/15_labels.ipynb #a735c28a
+def _ranked(charted: list[list[Code]], allowed: set[Code], settings: LabelSettings) -> list[Code]:
+    cut = {code: truncate(code, settings.code_length) for code in allowed}
+    counts = Counter(chain.from_iterable({cut[code] for code in codes if code in cut} for codes in charted))
+    ranked = sorted(
+        (code for code in counts if counts[code] >= settings.min_count), key=lambda code: (-counts[code], code)
+    )
+    require(
+        ranked,
+        f"No code is in {settings.min_count} or more notes. Bring more notes, or lower it with --set min_count=1.",
+    )
+    return ranked[: settings.top_codes or None]
+
+# %% ../../nbs/data/15_labels.ipynb #c463ce1e
 @dataclass(frozen=True)
 class LabelSpace:
     """The codes that a model may give, most frequent first."""
@@ -61,22 +83,8 @@ class LabelSpace:
         notes = corpus.notes if settings.count_test_notes else corpus.notes[corpus.notes["split"] != "test"]
         charted = charted_codes(notes, settings.procedures)
         whole = Counter(chain.from_iterable(charted))
-        barred = {
-            code
-            for code in chain.from_iterable(charted_codes(corpus.notes, settings.procedures))
-            if (settings.count_before_cutting and whole[code] < settings.min_count)
-            or (settings.drop_later_letters and not undotted(code)[1:].isdigit())
-        }
-        cut = {code: truncate(code, settings.code_length) for code in whole.keys() - barred}
-        counts = Counter(chain.from_iterable({cut[code] for code in codes if code in cut} for codes in charted))
-        ranked = sorted(
-            (code for code in counts if counts[code] >= settings.min_count), key=lambda code: (-counts[code], code)
-        )
-        require(
-            ranked,
-            f"No code is in {settings.min_count} or more notes. Bring more notes, or lower it with --set min_count=1.",
-        )
-        return cls(settings, ranked[: settings.top_codes or None], sorted(barred))
+        barred = _barred(corpus, whole, settings)
+        return cls(settings, _ranked(charted, whole.keys() - barred, settings), sorted(barred))
 
     @cached_property
     def _sets(self) -> tuple[frozenset[Code], frozenset[Code]]:

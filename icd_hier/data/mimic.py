@@ -41,7 +41,7 @@ def is_mimic(folder: Path) -> bool:
     """Whether MIMIC-IV's discharge summaries are below `folder`."""
     return _find(folder, "note", "discharge") is not None
 
-# %% ../../nbs/data/40_mimic.ipynb #6a7a95ca
+# %% ../../nbs/data/40_mimic.ipynb #d04989a6
 def _is_as_delivered(path: Path, columns: list[str]) -> bool:
     with pa.input_stream(path) as file:
         header = (file.read(1000).splitlines() or [b""])[0].replace(b'"', b"")
@@ -57,7 +57,7 @@ def _resaved_blocks(path: Path, columns: list[str]) -> Iterator[pd.DataFrame]:
     while block := list(islice(rows, 1000)):
         yield pd.DataFrame(block, columns=columns)
 
-
+# %% ../../nbs/data/40_mimic.ipynb #8c67a37a
 def _raw_blocks(path: Path, columns: list[str]) -> Iterator[pd.DataFrame]:
     try:
         if not _is_as_delivered(path, columns):
@@ -79,7 +79,7 @@ def _raw_blocks(path: Path, columns: list[str]) -> Iterator[pd.DataFrame]:
         # Arrow's own message quotes the row.
         raise UserError(f"{path} is cut short or damaged. Download it again.") from None
 
-
+# %% ../../nbs/data/40_mimic.ipynb #b8fb1a75
 def _blocks(path: Path, columns: list[str]) -> Iterator[pd.DataFrame]:
     # pandas writes whole numbers with a point, once a column has had a gap.
     numbers = [column for column in columns if column in ("subject_id", "hadm_id", "icd_version")]
@@ -108,7 +108,26 @@ def _charts(path: Path, kind: str, set_aside: Counter[str]) -> dict[str, list[Co
         charts.setdefault(admission, []).append(dotted(code) if kind == "diagnoses" else code)
     return charts
 
-# %% ../../nbs/data/40_mimic.ipynb #3f0070a4
+# %% ../../nbs/data/40_mimic.ipynb #8aa93a21
+def _last_summaries(path: Path, diagnoses: dict[str, list[Code]], set_aside: Counter[str]) -> pd.DataFrame:
+    kept = []
+    for block in _blocks(path, ["note_id", "subject_id", "hadm_id", "note_seq", "text"]):
+        # As Python strings, which every later table shares; Arrow would copy all the text each time.
+        kept.append(
+            block.loc[[admission in diagnoses for admission in block["hadm_id"].tolist()]].astype({"text": object})
+        )
+        set_aside["notes of admissions without ICD-10 diagnoses"] += len(block) - len(kept[-1])
+    coded = pd.concat(kept, ignore_index=True)
+    last = (
+        coded[["hadm_id", "note_seq"]]
+        .sort_values("note_seq", key=pd.to_numeric, kind="stable")
+        .drop_duplicates("hadm_id", keep="last")
+    )
+    set_aside["earlier summaries of an admission"] = len(coded) - len(last)
+    set_aside["admissions with ICD-10 diagnoses and no summary"] = len(diagnoses) - len(last)
+    return coded.loc[last.sort_values("hadm_id").index].drop(columns="note_seq")
+
+# %% ../../nbs/data/40_mimic.ipynb #de6a7239
 def read_mimic(folder: Path) -> tuple[pd.DataFrame, Counter[str]]:
     """One row for each admission with a summary and ICD-10 diagnoses; and what was set aside."""
     diagnoses_file, notes_file = _find(folder, "hosp", "diagnoses_icd"), _find(folder, "note", "discharge")
@@ -123,21 +142,6 @@ def read_mimic(folder: Path) -> tuple[pd.DataFrame, Counter[str]]:
     diagnoses = _charts(diagnoses_file, "diagnoses", set_aside)
     procedures_file = _find(folder, "hosp", "procedures_icd")
     procedures = _charts(procedures_file, "procedures", set_aside) if procedures_file else {}
-    kept = []
-    for block in _blocks(notes_file, ["note_id", "subject_id", "hadm_id", "note_seq", "text"]):
-        # As Python strings, which every later table shares; Arrow would copy all the text each time.
-        kept.append(
-            block.loc[[admission in diagnoses for admission in block["hadm_id"].tolist()]].astype({"text": object})
-        )
-        set_aside["notes of admissions without ICD-10 diagnoses"] += len(block) - len(kept[-1])
-    coded = pd.concat(kept, ignore_index=True)
-    last = (
-        coded[["hadm_id", "note_seq"]]
-        .sort_values("note_seq", key=pd.to_numeric, kind="stable")
-        .drop_duplicates("hadm_id", keep="last")
-    )
-    set_aside["earlier summaries of an admission"] = len(coded) - len(last)
-    set_aside["admissions with ICD-10 diagnoses and no summary"] = len(diagnoses) - len(last)
-    notes = coded.loc[last.sort_values("hadm_id").index].drop(columns="note_seq")
+    notes = _last_summaries(notes_file, diagnoses, set_aside)
     notes["codes"] = [diagnoses[admission] + procedures.get(admission, []) for admission in notes["hadm_id"]]
     return notes.rename(columns={"subject_id": "patient_id", "hadm_id": "admission_id"}), set_aside

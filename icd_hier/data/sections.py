@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# %% ../../nbs/data/70_sections.ipynb #2b3c6a73
+# %% ../../nbs/data/70_sections.ipynb #84af523a
 _HEADINGS = {
     "chief complaint": "chief complaint|cc|reason for (?:visit|admission|consultation)",
     "history of present illness": "history of (?:the )?present(?:ing)? illness|hpi|subjective|s(?=:)|interval history",
@@ -30,6 +30,8 @@ _HEADINGS = {
     "instructions": "(?:discharge |follow-?up |patient )?instructions|discharge (?:disposition|condition)",
 }
 SECTION_NAMES = list(_HEADINGS)
+
+# %% ../../nbs/data/70_sections.ipynb #b42efb42
 _NAMES = "|".join(f"({pattern})" for pattern in _HEADINGS.values())
 _HEADING = re.compile(
     rf"(?:^[ \t#*]{{0,12}}|(?<=[.;] )(?=[^.:\n]{{2,40}}:))(?:{_NAMES})[ \t*]{{0,12}}(?::\**|\r?$)",

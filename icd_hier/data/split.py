@@ -41,7 +41,7 @@ def _code_matrix(codes: Sequence[Sequence[Code]], groups: Array) -> Array:
         matrix[group, [column[code] for code in charted if code in column]] = True
     return matrix
 
-# %% ../../nbs/data/25_split.ipynb #d0533b91
+# %% ../../nbs/data/25_split.ipynb #7e1eb8f8
 def _rebalanced(parts: Array, sizes: Array, shares: Array, rng: np.random.RandomState) -> Array:
     held_out = np.maximum(shares[1:] * sizes.sum(), len(parts) >= len(shares))  # no split stays empty if we can help it
     excess = np.bincount(parts, sizes, len(shares)) - [sizes.sum() - held_out.sum(), *held_out]
@@ -53,7 +53,7 @@ def _rebalanced(parts: Array, sizes: Array, shares: Array, rng: np.random.Random
             excess[target] += sizes[group]
     return parts
 
-
+# %% ../../nbs/data/25_split.ipynb #dbe814ec
 SHARES = (0.73, 0.11, 0.16)  # the thesis's
 
 
@@ -65,7 +65,7 @@ def stratified_split(notes: pd.DataFrame, shares: Sequence[float] = SHARES) -> A
     parts = IterativeStratification(_code_matrix(notes["codes"].tolist(), groups), wanted, rng)
     return np.array(SPLITS)[_rebalanced(parts, np.bincount(groups), wanted, rng)[groups]]
 
-# %% ../../nbs/data/25_split.ipynb #1cf3af44
+# %% ../../nbs/data/25_split.ipynb #d66c6e10
 _SPLIT_NAMES = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
 
 
@@ -78,7 +78,7 @@ def split_name(cell: object, place: str) -> str:
     )
     return _SPLIT_NAMES.get(written, written)
 
-
+# %% ../../nbs/data/25_split.ipynb #ef797aaf
 def with_split(notes: pd.DataFrame) -> pd.DataFrame:
     """`notes`, whose index holds their row numbers, with a complete `split` column and a fresh index."""
     if "split" not in notes:
@@ -116,13 +116,13 @@ def split_by_date(notes: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, int]]:
         "later notes of a patient or text from an earlier period": int((~kept).sum())
     }
 
-# %% ../../nbs/data/25_split.ipynb #39da417b
+# %% ../../nbs/data/25_split.ipynb #f611b47b
 _ID_COLUMNS = {
     "note_id": "note_id", "admission_id": "admission_id", "hadm_id": "admission_id", "_id": "admission_id",
     "patient_id": "patient_id", "subject_id": "patient_id",
 }  # fmt: skip
 
-
+# %% ../../nbs/data/25_split.ipynb #113fd576
 def split_from_file(notes: pd.DataFrame, path: Path) -> tuple[pd.DataFrame, dict[str, int]]:
     """The notes that the file lists, with its split; and how many notes and ids had no partner."""
     require("split" not in notes, "This corpus has a split of its own, which is never replaced. Leave out --split.")

@@ -18,7 +18,7 @@ from ..core.scores import Code
 from .split import stratified_split
 from ..icd.catalogue import catalogue, terms
 
-# %% ../../nbs/data/50_synthetic.ipynb #67fad246
+# %% ../../nbs/data/50_synthetic.ipynb #1a00e89f
 _COMMON = (
     "I10 E78 E11 K21 I25 F32 N17 Z79 I48 J44 N18 D64 F41 I50 G47 J18 E03 N39 R50 M81 K57 C34 L03 A41 H40 B18 R10 J45"
 )
@@ -36,7 +36,7 @@ def _code_pool(size: int, rng: random.Random) -> list[Code]:
     places = {code: place + 12 * rank for place, family in enumerate(chosen) for rank, code in enumerate(family)}
     return sorted(places, key=places.__getitem__)[:size]
 
-
+# %% ../../nbs/data/50_synthetic.ipynb #3bf323a5
 def _charts(notes: int, pool: list[Code], rng: random.Random) -> list[dict[str, Any]]:
     weights = list(accumulate(1 / (rank + 3) for rank in range(len(pool))))
     charts: list[dict[str, Any]] = []
@@ -50,7 +50,7 @@ def _charts(notes: int, pool: list[Code], rng: random.Random) -> list[dict[str, 
             )
     return charts[:notes]
 
-# %% ../../nbs/data/50_synthetic.ipynb #30359c20
+# %% ../../nbs/data/50_synthetic.ipynb #928e6fcd
 UNSUPPORTED_SHARE = 0.1
 _MENTIONS = {
     "History of Present Illness": ["Presented with {}.", "Admitted for {}.", "Came to us on account of {}."],
@@ -69,19 +69,34 @@ _FILLER = [
     "Follow-up is booked in {} days.", "Laboratory tests were repeated.",
 ]  # fmt: skip
 
-
+# %% ../../nbs/data/50_synthetic.ipynb #c717c080
 def _phrase(code: Code, rng: random.Random) -> str:
     words = rng.choice(terms(code)[:4]).split()
     if len(words) > 3 and rng.random() < 0.3:
         del words[rng.randrange(len(words))]
     return " ".join(words)
 
+# %% ../../nbs/data/50_synthetic.ipynb #1cbf4b0c
+type _Sentences = dict[str, list[tuple[str, str, Code | None]]]  # each section's frames, phrases and codes
 
+
+def _laid_out(sentences: _Sentences, rng: random.Random) -> dict[str, Any]:
+    text, evidence = "", []
+    for section in filter(sentences.get, _SECTIONS):
+        text += f"\n\n{section}:\n" if text else f"{section}:\n"
+        for frame, phrase, mentioned in rng.sample(sentences[section], len(sentences[section])):
+            if mentioned:
+                start = len(text) + frame.index("{}")
+                evidence.append({"code": mentioned, "spans": [[start, start + len(phrase)]]})
+            text += frame.format(phrase) + " "
+    return {"text": text, "evidence": evidence}
+
+# %% ../../nbs/data/50_synthetic.ipynb #2b46beab
 def _written(chart: dict[str, Any], pool: list[Code], words: int, rng: random.Random) -> dict[str, Any]:
     """The text of a chart, with where each code is mentioned and which are not."""
     usable = slice(None if chart["split"] == "test" else -1)
     unsupported = [code for code in chart["codes"] if rng.random() < UNSUPPORTED_SHARE]
-    sentences: dict[str, list[tuple[str, str, Code | None]]] = defaultdict(list)
+    sentences: _Sentences = defaultdict(list)
     for code in (code for code in chart["codes"] if code not in unsupported):
         section = rng.choice(list(_MENTIONS))
         sentences[section].append((rng.choice(_MENTIONS[section][usable]), _phrase(code, rng), code))
@@ -91,15 +106,7 @@ def _written(chart: dict[str, Any], pool: list[Code], words: int, rng: random.Ra
         sentences[section].append((rng.choice(frames[usable]), _phrase(code, rng), None))
     for _ in range(int(max(words - 55, 0) / 6 * rng.lognormvariate(0, 0.4) * (0.4 + len(chart["codes"]) / 9))):
         sentences[rng.choice(_SECTIONS[::2])].append((rng.choice(_FILLER), str(rng.randint(50, 99)), None))
-    text, evidence = "", []
-    for section in filter(sentences.get, _SECTIONS):
-        text += f"\n\n{section}:\n" if text else f"{section}:\n"
-        for frame, phrase, mentioned in rng.sample(sentences[section], len(sentences[section])):
-            if mentioned:
-                start = len(text) + frame.index("{}")
-                evidence.append({"code": mentioned, "spans": [[start, start + len(phrase)]]})
-            text += frame.format(phrase) + " "
-    return {"text": text, "evidence": evidence, "unsupported": unsupported, "decoys": decoys}
+    return _laid_out(sentences, rng) | {"unsupported": unsupported, "decoys": decoys}
 
 # %% ../../nbs/data/50_synthetic.ipynb #6aa5015e
 def generate_notes(notes: int = 600, words: int = 100, seed: int = 0) -> pd.DataFrame:

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Row', 'TABLE_SUFFIXES', 'MAX_NOTE_CHARACTERS', 'LONGEST_LINE', 'PAST_THE_LIMIT', 'FAULT', 'Needs', 'FROM_FHIR',
-           'table_format', 'table_name', 'column_key', 'as_text', 'reject', 'good_rows', 'starts_a_table', 'all_rows',
-           'read_rows']
+           'table_format', 'table_name', 'column_key', 'as_text', 'reject', 'good_rows', 'report', 'starts_a_table',
+           'all_rows', 'read_rows']
 
 # %% ../../nbs/data/20_tables.ipynb #97182c63
 import csv
@@ -68,19 +68,16 @@ _GUARDED = re.compile(r"'+(?:\s*[=+\-@]|[\t\r])")
 def _unguarded(cell: Any) -> Any:
     return cell[1:] if isinstance(cell, str) and cell[:1] == "'" and _GUARDED.match(cell) else cell
 
-# %% ../../nbs/data/20_tables.ipynb #a245392e
+# %% ../../nbs/data/20_tables.ipynb #451a26b3
 FAULT = "FAULT"
-_MOST_SAID = 100
 type SetAside = list[tuple[str, str]]  # where, and why
 
 
 def reject(place: str, message: str, set_aside: SetAside | None) -> None:
-    """Raise `message`; or, given a list, add it there and tell the user."""
+    """Raise `message`; or, given a list, add it there."""
     if set_aside is None:
         raise UserError(message)
     set_aside.append((place, message))
-    if len(set_aside) <= _MOST_SAID:
-        say(f"Set aside: {message}" + " Further ones are only counted." * (len(set_aside) == _MOST_SAID))
 
 
 def good_rows(rows: Iterable[Row], name: str, set_aside: SetAside | None = None) -> Iterator[Row]:
@@ -90,6 +87,19 @@ def good_rows(rows: Iterable[Row], name: str, set_aside: SetAside | None = None)
             reject(f"Row {number} of {name}", cells[FAULT], set_aside)
         else:
             yield number, cells
+
+# %% ../../nbs/data/20_tables.ipynb #a9713032
+_MOST_SAID = 50
+
+
+def report(set_aside: SetAside | None, any_left: bool, if_empty: str) -> None:
+    """Tell the user what was set aside; or raise its first reason, or else `if_empty`, unless any note is left."""
+    reasons = [reason for _, reason in set_aside or []]
+    require(any_left, reasons[0] + " No note could be read." * (len(reasons) > 1) if reasons else if_empty)
+    for reason in reasons[:_MOST_SAID]:
+        say(f"Set aside: {reason}")
+    if len(reasons) > _MOST_SAID:
+        say(f"Set aside: {len(reasons) - _MOST_SAID:,} more.")
 
 # %% ../../nbs/data/20_tables.ipynb #72b4f566
 Needs = Sequence[Sequence[str]]
@@ -134,17 +144,19 @@ def _under_header(rows: Iterator[Sequence[Any]], name: str, needs: Needs) -> Ite
                 row[FAULT] = f"Row {number} of {name} does not have the header's {named} cells. {cure}."
             yield number, row
 
-# %% ../../nbs/data/20_tables.ipynb #d9345397
+# %% ../../nbs/data/20_tables.ipynb #e913b360
 def _open(path: Path, mode: str, **options: Any) -> Any:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     return opener(path, mode, **options)
 
 
 def _encoding(path: Path, named: str) -> str:
-    with _open(path, "rb") as file:
+    sample = b""
+    with _open(path, "rb") as file, suppress(EOFError):  # a file that is cut short is good up to the cut
         refuse_documents(file.read(10_000), path.name)
         file.seek(0)
-        encoding = encoding_of(b"" if named else telling_sample(file, LONGEST_LINE), named)
+        sample = b"" if named else telling_sample(file, LONGEST_LINE)
+    encoding = encoding_of(sample, named)
     if not named and not encoding.startswith("utf"):
         say(f"Reading {path.name} as {encoding}. If its accents come out wrong, name its encoding with --encoding.")
     return encoding

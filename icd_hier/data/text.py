@@ -13,7 +13,7 @@ from typing import Literal
 
 import numpy as np
 
-# %% ../../nbs/data/65_text.ipynb #2d4501b1
+# %% ../../nbs/data/65_text.ipynb #fc67b583
 WORD = re.compile(r"[^\W_]+")
 _TO_WORDS = bytes(ord(chr(byte).lower()) if chr(byte).isalnum() else 32 for byte in range(128)) + bytes(range(128, 256))
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7f\w]")
@@ -26,7 +26,7 @@ def words(text: str, letters_only: bool = False) -> list[str]:
     found = text.encode().translate(_TO_WORDS).decode().split()
     return list(filterfalse(str.isnumeric, found)) if letters_only else found
 
-
+# %% ../../nbs/data/65_text.ipynb #189d5272
 def _joined_words(ascii_text: str) -> str:
     """`" ".join(words(text, True))`, without making an object of each word."""
     codes = np.frombuffer(f" {ascii_text} ".encode().translate(_TO_WORDS), np.uint8)

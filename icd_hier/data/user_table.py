@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['named_rows', 'read_notes']
 
-# %% ../../nbs/data/35_user_table.ipynb #cafd624b
+# %% ../../nbs/data/35_user_table.ipynb #2853983b
 import json
 import re
 from collections import Counter
@@ -32,6 +32,7 @@ from icd_hier.data.tables import (
     column_key,
     good_rows,
     reject,
+    report,
     table_name,
 )
 from ..icd.codes import kind_of, split_codes
@@ -122,13 +123,14 @@ def _remark_on_codes(row: dict[str, Any], suspects: list[str], name: str) -> Non
             f"The column '{key}' of {name} has codes, and is not read. To read it, give --codes-column for each column."
         )
 
-# %% ../../nbs/data/35_user_table.ipynb #73bbaf9e
+# %% ../../nbs/data/35_user_table.ipynb #976c7ff0
 type _Plan = tuple[dict[str, str], list[str], list[str]]  # our columns, those of codes, and those that may have more
 
 
 def _plan(row: dict[str, Any], columns: Columns, needed: Collection[str], name: str) -> _Plan:
     keys = [key for key in row if key != FAULT]
-    found, codes = match_columns(keys, columns), code_columns(keys, columns, name) if "codes" in needed else []
+    found = match_columns(keys, columns)
+    codes = code_columns(keys, columns, name) if "codes" in needed and FAULT not in row else []
     unused = [key for key in keys if key and key not in (*found.values(), *codes)]
     if "text" not in needed:
         found = {ours: key for ours, key in found.items() if ours not in ("text", "line")}
@@ -142,13 +144,13 @@ def _codes_cell(row: dict[str, Any], keys: list[str]) -> Any:
     lists = (cell if isinstance(cell, Collection) and not isinstance(cell, str | bytes) else [cell] for cell in cells)
     return cells[0] if len(cells) == 1 else list(chain.from_iterable(lists))
 
-# %% ../../nbs/data/35_user_table.ipynb #c96f0fba
+# %% ../../nbs/data/35_user_table.ipynb #440de4ee
 def _renamed(table: Table, columns: Columns, needed: Sequence[str], keep: Sequence[str]) -> Iterator[Row]:
     name, read_date, plans = table_name(table), _date_reader(table, columns), dict[tuple[str, ...], _Plan]()
     needs = needs_of(columns, *needed) + [[column_key(other)] for other in keep]
     for count, (number, row) in enumerate(all_rows(table, needs, columns.sheet, columns.encoding), start=1):
         if (keys := tuple(row)) not in plans:
-            plans[keys] = _plan(row, columns, () if FAULT in row else needed, name)
+            plans[keys] = _plan(row, columns, needed, name)
         (found, codes, suspects), place = plans[keys], f"Row {number} of {name}"
         cells = {ours: row[key] for ours, key in found.items()}
         try:
@@ -254,7 +256,7 @@ def _sound_notes(
             left_out["bad rows, with their notes"] += 1
     return [note for note_id, note in notes.items() if note_id not in spoilt]
 
-# %% ../../nbs/data/35_user_table.ipynb #831e066a
+# %% ../../nbs/data/35_user_table.ipynb #4d67d173
 def read_notes(
     table: Table, columns: Columns, *needed: str, keep: Sequence[str] = (), set_aside: SetAside | None = None
 ) -> tuple[pd.DataFrame, Counter[str]]:
@@ -266,7 +268,7 @@ def read_notes(
 
     name, left_out, rows = table_name(table), Counter[str](), _marked_rows(table, columns, needed, keep)
     notes = _sound_notes(rows, name, left_out, set_aside)
-    require(notes, f"No note is left. {set_aside[0][1]}" if set_aside else f"There are no rows in {name}.")
+    report(set_aside, bool(notes), f"There are no rows in {name}.")
     has_evidence, numbered = any("evidence" in note for note in notes), [note.pop("numbered") for note in notes]
     for note in notes:
         note |= {"codes": list(note["codes"]), "patient_id": note.get("patient_id") or f"note {note['note_id']}"}

@@ -94,11 +94,18 @@ def write_mimic(folder, notes):
 
 
 class FakeLlm(ThreadingHTTPServer):
-    """An OpenAI-compatible server on this machine. `answer` takes a request's document, and may give a status."""
+    """An OpenAI-compatible server on this machine.
+
+    `answer` takes a request's document, and may give a status and headers too. `respond` takes the whole request.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url, self.asked, self.answer = f"http://127.0.0.1:{self.server_port}/v1", [], self.first_words
+        self.requests = []  # the path, headers and body of each
+
+    def respond(self, request):
+        return self.answer(json.loads(request["messages"][-1]["content"]))
 
     @staticmethod
     def first_words(document):
@@ -120,9 +127,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        document = json.loads(request["messages"][-1]["content"])
-        self.server.asked.append(document["note"])
-        answer = self.server.answer(document)
+        self.server.asked.append(json.loads(request["messages"][-1]["content"])["note"])
+        self.server.requests.append((self.path, self.headers, request))
+        answer = self.server.respond(request)
         self.reply(*answer) if isinstance(answer, tuple) else self.reply(answer)
 
     def reply(self, body, status=200, headers=()):

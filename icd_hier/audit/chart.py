@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['overruled', 'in_force', 'over_the_chart']
 
-# %% ../../nbs/audit/35_chart.ipynb #63dfabb3
+# %% ../../nbs/audit/35_chart.ipynb #d8780494
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .grounds import Grounds, stem_of
+from .grounds import Grounds
 from .verdicts import Verdict, reason_of
+from .wording import stem_of
 from ..core.scores import Code
 from ..evidence.rank.detail import claims
 from ..evidence.rank.findings import Finding

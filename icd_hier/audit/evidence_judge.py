@@ -5,23 +5,27 @@
 # %% auto #0
 __all__ = ['WEIGHTS_FILE', 'fit_weights', 'judge_note', 'EvidenceJudge']
 
-# %% ../../nbs/audit/40_evidence_judge.ipynb #f46e1a84
+# %% ../../nbs/audit/40_evidence_judge.ipynb #ae53f2b9
 import json
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property, partial
 from typing import Any
 
 from .chart import in_force, over_the_chart
-from .grounds import Grounds, signs, stem_of
+from .grounds import Grounds, signs
 from .noise import plant_noise
 from .objections import examined
 from .out_of_fold import OutOfFold
-from .verdicts import Verdict, undecided
+from .verdicts import Answer, Chart, Verdict, undecided
+from .wording import stem_of
 from ..core.errors import require
 from ..core.files import digest, project_file
+from ..core.parallel import parallel_map
 from ..core.progress import progress
 from ..core.scores import Code
 from ..data.corpus import Corpus
@@ -36,17 +40,14 @@ from ..icd.rules import conflict
 from ..models.evidence import EvidenceCoder
 from ..models.trained import TrainedCoder
 
-# %% ../../nbs/audit/40_evidence_judge.ipynb #7551353a
-WEIGHTS_FILE = "resources/judge.json"
-
-
+# %% ../../nbs/audit/40_evidence_judge.ipynb #b2a3877a
 def _grounds(coder: EvidenceCoder, coding: Coding, threshold: float) -> Grounds:
     if not coder.learned or coding.case.practice in coder.learned.left_to_default:
         return Grounds(coding, threshold)
     memory = coder.learned.memory
     return Grounds(coding, threshold, {code: count / memory.notes for code, count in memory.counts.items()})
 
-
+# %% ../../nbs/audit/40_evidence_judge.ipynb #944e8e90
 def _fitted(coders: OutOfFold, corpus: Corpus) -> dict[str, float]:
     from sklearn.linear_model import LogisticRegression
 
@@ -61,18 +62,21 @@ def _fitted(coders: OutOfFold, corpus: Corpus) -> dict[str, float]:
     weights = zip([*rows[0], "bias"], [*fitted.coef_[0], *fitted.intercept_], strict=True)
     return {name: round(float(weight), 3) for name, weight in weights}
 
+# %% ../../nbs/audit/40_evidence_judge.ipynb #4bdc7ab1
+WEIGHTS_FILE = "resources/judge.json"
+
 
 def fit_weights(model: TrainedCoder, corpus: Corpus) -> dict[str, dict[str, float]]:
     """The weights for the default `model`, and for models trained from it, from the notes that are not test notes."""
     corpus = replace(corpus, notes=corpus.notes[corpus.notes["split"] != "test"])
     return {kind: _fitted(OutOfFold(model, corpus, kind == "trained"), corpus) for kind in ["default", "trained"]}
 
-# %% ../../nbs/audit/40_evidence_judge.ipynb #8bd032ba
+# %% ../../nbs/audit/40_evidence_judge.ipynb #296b7fc7
 def _on_its_side(chance: float, verdict: Verdict) -> float:
     squeezed = min(chance, 0.45) + 0.089 * max(chance - 0.45, 0)  # under one half, and in the same order
     return round(max(chance, 0.5) if verdict.supported else squeezed, 4)
 
-
+# %% ../../nbs/audit/40_evidence_judge.ipynb #b3cdfcb5
 def _verdict(grounds: Grounds, code: Code, chart: Sequence[Code], weights: Mapping[str, float]) -> Verdict:
     if not stem_of(code):
         return Verdict(code, None, None, "ICD-10-CM has no such category.", rule="release", stands=False)
@@ -84,7 +88,7 @@ def _verdict(grounds: Grounds, code: Code, chart: Sequence[Code], weights: Mappi
         return replace(verdict, support=_on_its_side(chance, verdict))
     return Verdict(code, None, round(chance, 4), "The note is near the subject, and has no passage that names it.")
 
-# %% ../../nbs/audit/40_evidence_judge.ipynb #a53e71d4
+# %% ../../nbs/audit/40_evidence_judge.ipynb #19ae408e
 def _missing(grounds: Grounds, verdicts: Sequence[Verdict]) -> list[Verdict]:
     chart = [verdict.code for verdict in verdicts]
     kept = [v.replacement or v.code for v in verdicts if v.outcome in ("supported", "replaced")]
@@ -96,68 +100,86 @@ def _missing(grounds: Grounds, verdicts: Sequence[Verdict]) -> list[Verdict]:
         for p in map(proposals.__getitem__, new)
     ]
 
-
+# %% ../../nbs/audit/40_evidence_judge.ipynb #08596791
 def judge_note(grounds: Grounds, codes: Sequence[Code], weights: Mapping[str, float]) -> list[Verdict]:
     """A verdict on each of `codes`, and then the codes that the chart lacks."""
     verdicts = over_the_chart(grounds, [_verdict(grounds, code, codes, weights) for code in codes])
     under = partial(replace, practice=grounds.case.practice, release=grounds.release.name)
     return list(map(under, verdicts + _missing(grounds, verdicts)))
 
-# %% ../../nbs/audit/40_evidence_judge.ipynb #ddeb74a9
+# %% ../../nbs/audit/40_evidence_judge.ipynb #94646ea4
+@dataclass(frozen=True)
+class _NoteJudge:
+    coder: EvidenceCoder | None
+    threshold: float
+    weights: Mapping[str, Mapping[str, float]]
+    practice: Practice | None
+    day: date | None
+    terms: SiteTerms
+
+    def __call__(self, chart: Chart) -> list[Verdict]:
+        if not chart.codes:
+            return []
+        if self.coder is None:
+            reason = "The model was fitted on this note, and too few others are here to fit it again."
+            return [in_force(verdict, release_on(chart.day or self.day)) for verdict in undecided(chart.codes, reason)]
+        coding = self.coder.coding(chart.text, self.practice, chart.day or self.day, self.terms)
+        grounds = _grounds(self.coder, coding, self.threshold)
+        return judge_note(grounds, chart.codes, self.weights["trained" if grounds.prevalence else "default"])
+
+# %% ../../nbs/audit/40_evidence_judge.ipynb #36736aab
+def _each(coders: OutOfFold, usual: _NoteJudge, charts: Sequence[Chart]) -> Generator[tuple[int, Answer]]:
+    groups = defaultdict(list)
+    for place, chart in enumerate(charts):
+        groups[id(coders(chart.text))].append(place)
+    for places in groups.values():
+        coder = coders(charts[places[0]].text)
+        threshold = coder.threshold if coder and coder is not usual.coder else usual.threshold
+        judge = replace(usual, coder=coder, threshold=threshold)
+        with closing(parallel_map(judge, (charts[place] for place in places))) as verdicts:
+            yield from zip(places, verdicts, strict=True)
+
+# %% ../../nbs/audit/40_evidence_judge.ipynb #b6eb500e
+def _revision(judge: _NoteJudge, coder: EvidenceCoder) -> str:
+    tables = sorted(file for name in ["reading", "rules"] for file in project_file(f"resources/{name}").iterdir())
+    weights = [judge.weights, dict(coder.weights), judge.threshold]
+    return digest([lexicon_key(), weights, [zlib.crc32(table.read_bytes()) for table in tables]])
+
+
+def _options(judge: _NoteJudge) -> dict[str, str | None]:
+    terms = digest(dict(judge.terms.codes)) if judge.terms.codes else None
+    return {"practice": judge.practice, "date": judge.day.isoformat() if judge.day else None, "terms": terms}
+
+# %% ../../nbs/audit/40_evidence_judge.ipynb #47f4f4ae
 _FORMER_DEFAULT = "48160e7a6a8e93c88bab"  # what audits of version 1 called the default model
 
 
 class EvidenceJudge:
     """Judges the notes of `corpus` with an evidence model. `day` is the date of any note that has none."""
 
-    at_once = 1
-
     def __init__(
-        self,
-        model: TrainedCoder,
-        corpus: Corpus,
-        practice: Practice | None = None,
-        day: date | None = None,
+        self, model: TrainedCoder, corpus: Corpus, practice: Practice | None = None, day: date | None = None,
         terms: SiteTerms | None = None,
-    ) -> None:
-        self.coders, self.threshold = OutOfFold(model, corpus), model.decision.threshold
-        self.practice, self.day, self.terms = practice, day, terms or SiteTerms()
-        language = self.coders.coder.language
-        require(
-            corpus.language == language,
-            f"The model reads '{language}' and the notes are in '{corpus.language}'. Train an evidence model on them, and pass --model.",
-        )
-        self.weights: dict[str, dict[str, float]] = json.loads(project_file(WEIGHTS_FILE).read_text())
-
-    @property
-    def _options(self) -> dict[str, str | None]:
-        terms = digest(dict(self.terms.codes)) if self.terms.codes else None
-        return {"practice": self.practice, "date": self.day.isoformat() if self.day else None, "terms": terms}
+    ) -> None:  # fmt: skip
+        self.coders, weights = OutOfFold(model, corpus), json.loads(project_file(WEIGHTS_FILE).read_text())
+        self.coder = coder = self.coders.coder
+        mismatch = f"The model reads '{coder.language}' and the notes are in '{corpus.language}'."
+        require(corpus.language == coder.language, f"{mismatch} Train an evidence model on them, and pass --model.")
+        self._usual = _NoteJudge(coder, model.decision.threshold, weights, practice, day, terms or SiteTerms())
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        learned = self.coders.coder.learned
-        name = digest(learned.content()) if learned else "default"
-        return {"judge": "evidence", "model": name, **self._options}
+        name = digest(self.coder.learned.content()) if self.coder.learned else "default"
+        return {"judge": "evidence", "model": name, **_options(self._usual)}
 
     @property
     def former_identity(self) -> dict[str, Any] | None:
-        name = self.coders.coder.former_identity if self.coders.coder.learned else _FORMER_DEFAULT
-        return {"judge": "evidence", "model": name} if name and not any(self._options.values()) else None
+        name = self.coder.former_identity if self.coder.learned else _FORMER_DEFAULT
+        return {"judge": "evidence", "model": name} if name and not any(_options(self._usual).values()) else None
 
     @cached_property
     def revision(self) -> str:
-        tables = sorted(file for name in ["reading", "rules"] for file in project_file(f"resources/{name}").iterdir())
-        weights = [self.weights, dict(self.coders.coder.weights), self.threshold]
-        return digest([lexicon_key(), weights, [zlib.crc32(table.read_bytes()) for table in tables]])
+        return _revision(self._usual, self.coder)
 
-    def __call__(self, text: str, codes: Sequence[Code], day: date | None = None) -> list[Verdict]:
-        coder = self.coders(text)
-        if coder is None:
-            verdicts = undecided(
-                codes, "The model was fitted on this note, and too few others are here to fit it again."
-            )
-            return [in_force(verdict, release_on(day or self.day)) for verdict in verdicts]
-        coding = coder.coding(text, self.practice, day or self.day, self.terms)
-        grounds = _grounds(coder, coding, self.threshold if coder is self.coders.coder else coder.threshold)
-        return judge_note(grounds, codes, self.weights["trained" if grounds.prevalence else "default"])
+    def each(self, charts: Sequence[Chart]) -> Generator[tuple[int, Answer]]:
+        return _each(self.coders, self._usual, charts)

@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['with_cue', 'quotes', 'heir_of', 'named', 'is_akin', 'examined']
 
-# %% ../../nbs/audit/30_objections.ipynb #772b809d
+# %% ../../nbs/audit/30_objections.ipynb #bb4bc2f9
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
-from .grounds import HELD, Grounds, Nearness, in_line, names_of, stem_of, telling
+from .grounds import Grounds, unexplained
 from .verdicts import Verdict, reason_of
+from .wording import HELD, Nearness, in_line, names_of, nearest, stem_of, telling
 from ..core.scores import Code, Span
 from ..evidence.rank.detail import SIDES, claims, specify, with_seventh
 from ..evidence.rank.findings import Finding
@@ -152,7 +153,7 @@ def is_akin(stem: Code, other: Code) -> bool:
     ours, theirs = (telling(claims(code).keys) - {"disease", "disorder"} for code in (stem, other))
     return bool(ours & theirs) or (len(stem) > 5 and stem[:5] == other[:5])
 
-# %% ../../nbs/audit/30_objections.ipynb #7accc93e
+# %% ../../nbs/audit/30_objections.ipynb #dd0a310a
 _CONCLUDING = ["complaint", "indication", "procedure", "assessment", "earlier diagnosis", "final diagnosis"]
 
 
@@ -168,7 +169,7 @@ def _is_said_elsewhere(grounds: Grounds, claim: Keys, finding: Finding) -> bool:
         before = (
             [words[first - 1].key] if first and not words[first].joint and not words[first - 1].token.is_cue else []
         )
-        return any(key in wording.lexicon.uses for key in telling(before) - word_list("generic"))
+        return any(key in grounds.case.lexicon.uses for key in telling(before) - word_list("generic"))
     if claim == {"bilateral"} and all(wording.affirming([side]) for side in ["left", "right"]):
         return True
     holders = wording.affirming(claim)
@@ -276,10 +277,10 @@ def _is_a_name(grounds: Grounds, stem: Code, near: Nearness) -> bool:
         is_close and is_free and (not "C00" <= stem < "D50" or near.share > 0.99 or "neoplasm" in near.stretch.places)
     )
 
-# %% ../../nbs/audit/30_objections.ipynb #f60aa5f2
+# %% ../../nbs/audit/30_objections.ipynb #35db1c26
 def _as_worded(grounds: Grounds, code: Code) -> Verdict | None:
     stem = stem_of(code)
-    near = grounds.wording.nearest(names_of(stem), loosely=False, contexts=["affirmed"])
+    near = nearest(grounds.wording, names_of(stem), loosely=False, contexts=["affirmed"])
     if not near.stretch or not _is_a_name(grounds, stem, near):
         return None
     around = near.stretch.passage.keys[max(near.places[0] - 3, 0) : near.places[-1] + 4]
@@ -351,20 +352,20 @@ def _as_cousin(grounds: Grounds, code: Code, chart: Sequence[Code]) -> Verdict |
                 return _unsaid(code, finding)
     return None
 
-# %% ../../nbs/audit/30_objections.ipynb #85d3191e
+# %% ../../nbs/audit/30_objections.ipynb #0a5d305c
 def _as_mistaken(grounds: Grounds, code: Code, chart: Sequence[Code]) -> Verdict | None:
     free = _uncharted(grounds, code, chart)
-    if not free or grounds.wording.nearest(names_of(stem_of(code)), contexts=HELD).share >= _ENOUGH:
+    if not free or nearest(grounds.wording, names_of(stem_of(code)), contexts=HELD).share >= _ENOUGH:
         return None
     return Verdict(code, False, None, f"The note does not name it. Of its category, it names {free[0]}.")
 
-# %% ../../nbs/audit/30_objections.ipynb #40fe1791
+# %% ../../nbs/audit/30_objections.ipynb #33f6f9f3
 def _as_accounted_for(grounds: Grounds, code: Code) -> Verdict | None:
     names = names_of(stem_of(code))
     if code[0] in "OTVWXYZ" or grounds.prevalence or grounds.case.practice == "findings":
         return None
-    near = grounds.wording.nearest(names, contexts=HELD)
-    if not near.stretch or any(grounds.unexplained(name) > 0.35 for name in names):
+    near = nearest(grounds.wording, names, contexts=HELD)
+    if not near.stretch or any(unexplained(grounds, name) > 0.35 for name in names):
         return None
     passage = near.stretch.passage
     owners = [grounds.owners(passage, [place]) for place in near.places if telling(passage.keys[place])]

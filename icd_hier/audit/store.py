@@ -5,45 +5,40 @@
 # %% auto #0
 __all__ = ['AUDIT_FORMAT', 'stored_verdicts', 'is_audited', 'opened', 'judged']
 
-# %% ../../nbs/audit/55_store.ipynb #3a97ff27
+# %% ../../nbs/audit/55_store.ipynb #2ad66552
 import json
-import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
-from datetime import date
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from .verdicts import Judge, TryLaterError, Verdict, undecided
+from .verdicts import Chart, Judge, TryLaterError, Verdict, undecided
 from ..core.errors import UserError, require
 from ..core.files import digest, read_record, write_record
 from ..core.progress import progress, say
-from ..core.scores import Code, Span
+from ..core.scores import Span
 from ..data.corpus import Corpus
 from ..icd.releases import parse_day, release_on
 
-# %% ../../nbs/audit/55_store.ipynb #e01dfa20
-AUDIT_FORMAT = ("audit", 2)
-
-
-_Note = tuple[str, Sequence[Code], date | None]
-
-
-def _notes(corpus: Corpus) -> list[_Note]:
+# %% ../../nbs/audit/55_store.ipynb #a0fa7af2
+def _charts(corpus: Corpus) -> list[Chart]:
     days = map(parse_day, corpus.notes["date"]) if "date" in corpus.notes else [None] * len(corpus)
-    return list(zip(corpus.notes["text"], corpus.notes["codes"], days, strict=True))
+    return list(map(Chart, corpus.notes["text"], corpus.notes["codes"], days, strict=True))
 
 
-def _key(note: _Note) -> str:
-    text, codes, day = note
-    return digest([text, list(codes), *([day.isoformat()] if day else [])])
+def _key(chart: Chart) -> str:
+    return digest([chart.text, list(chart.codes), *([chart.day.isoformat()] if chart.day else [])])
 
+# %% ../../nbs/audit/55_store.ipynb #aac8fdda
+def _append(folder: Path, key: str, verdicts: Sequence[Verdict]) -> None:
+    with (folder / "verdicts.jsonl").open("a") as file:
+        file.write("\n" + json.dumps({"note": key, "verdicts": list(map(asdict, verdicts))}))
 
+# %% ../../nbs/audit/55_store.ipynb #f0d46e6d
 def stored_verdicts(folder: Path) -> dict[str, list[Verdict]]:
-    """Every whole line of the store."""
+    """Every whole line of the store. Of two lines for one note, the later counts."""
     verdicts, file = {}, folder / "verdicts.jsonl"
     for line in file.read_bytes().splitlines() if file.exists() else []:
         with suppress(ValueError):
@@ -54,37 +49,41 @@ def stored_verdicts(folder: Path) -> dict[str, list[Verdict]]:
             ]
     return verdicts
 
-
+# %% ../../nbs/audit/55_store.ipynb #6a06b0b0
 def is_audited(corpus: Corpus, folder: Path) -> bool:
     """Whether the store has every note of `corpus`."""
-    return stored_verdicts(folder).keys() >= set(map(_key, _notes(corpus)))
+    return stored_verdicts(folder).keys() >= set(map(_key, _charts(corpus)))
 
-# %% ../../nbs/audit/55_store.ipynb #97e5f84b
+# %% ../../nbs/audit/55_store.ipynb #0cc60244
+AUDIT_FORMAT = ("audit", 2)
+
+
 def _check(record: Path, judge: Judge, corpus: Corpus) -> None:
-    content = read_record(record, *AUDIT_FORMAT)
+    content, folder = read_record(record, *AUDIT_FORMAT), record.parent
     about = {name: value for name, value in content.items() if name not in ("corpus", "revision")}
     require(
         content.get("corpus") == corpus.fingerprint and about in (judge.identity, judge.former_identity),
-        f"{record.parent} holds an audit of other notes, or by another judge, or with another --practice, --date or --terms. Name a new folder with --out.",
+        f"{folder} holds an audit of other notes, or by another judge, or with another --practice, --date or --terms. Name a new folder with --out.",
     )
     if content.get("revision") != judge.revision:
-        say(
-            f"An earlier release made the verdicts in {record.parent}, and they are kept. For this release's, name a new folder with --out."
-        )
-        if not is_audited(corpus, record.parent):  # it is about to get lines that version 1 cannot read
+        cure = "For this release's, name a new folder with --out."
+        say(f"An earlier release made the verdicts in {folder}, and they are kept. {cure}")
+        if not is_audited(corpus, folder):  # it is about to get lines that version 1 cannot read
             write_record(record, *AUDIT_FORMAT, content)
 
-# %% ../../nbs/audit/55_store.ipynb #6d43ca8e
+# %% ../../nbs/audit/55_store.ipynb #9a2e7446
+def _is_free(folder: Path) -> bool:
+    if not folder.is_dir():
+        return not folder.exists()
+    return all(file.name.startswith((".lock", ".partial-")) for file in folder.iterdir())
+
+# %% ../../nbs/audit/55_store.ipynb #00c79aec
 @contextmanager
 def opened(folder: Path, judge: Judge, corpus: Corpus) -> Iterator[None]:
     """A block in which `folder` is this audit's alone. It may be new, or hold this very audit."""
     about, record = judge.identity | {"revision": judge.revision, "corpus": corpus.fingerprint}, folder / "audit.json"
-    ours = (
-        record.exists()
-        or not folder.exists()
-        or (folder.is_dir() and all(file.name.startswith((".lock", ".partial-")) for file in folder.iterdir()))
-    )
-    require(ours, f"{folder} holds files that are not an audit. Name a new or empty folder with --out.")
+    is_ours = record.exists() or _is_free(folder)
+    require(is_ours, f"{folder} holds files that are not an audit. Name a new or empty folder with --out.")
     folder.mkdir(parents=True, exist_ok=True)
     if not corpus.public:
         folder.chmod(0o700)  # a reason may quote its note
@@ -97,43 +96,41 @@ def opened(folder: Path, judge: Judge, corpus: Corpus) -> Iterator[None]:
     except Timeout:
         raise UserError(f"Another audit is writing to {folder}. Wait for it to end.") from None
 
-# %% ../../nbs/audit/55_store.ipynb #b798960a
+# %% ../../nbs/audit/55_store.ipynb #216a4a5f
 _MOST_FAILURES = 5
 
 
-def judged(corpus: Corpus, judge: Judge, folder: Path) -> list[list[Verdict]]:
+def _answered(judge: Judge, waiting: dict[str, Chart], fresh: set[str]) -> Iterator[tuple[str, list[Verdict], bool]]:
+    """Each key with its verdicts, and whether those are final."""
+    keys, failures = list(waiting), 0
+    with closing(judge.each(list(waiting.values()))) as answers:
+        for place, answer in progress(answers, "Auditing", len(keys)):
+            if isinstance(answer, TryLaterError):
+                failures += keys[place] in fresh
+                require(failures < _MOST_FAILURES, f"{answer} See its log, and run this again to resume.")
+                yield keys[place], undecided(waiting[keys[place]].codes, f"{answer} Run the audit again."), False
+            else:
+                failures = 0
+                yield keys[place], answer, True
+
+# %% ../../nbs/audit/55_store.ipynb #ecab7aba
+def _known(folder: Path | None, ask_again: bool) -> dict[str, list[Verdict]]:
+    stored = stored_verdicts(folder) if folder else {}
+    return {key: note for key, note in stored.items() if not ask_again or any(v.supported is not None for v in note)}
+
+# %% ../../nbs/audit/55_store.ipynb #b38c5821
+def judged(corpus: Corpus, judge: Judge, folder: Path | None = None, ask_again: bool = False) -> list[list[Verdict]]:
     """The verdicts on each note: from the store in an `opened` folder, or else from `judge`."""
-    notes, known = _notes(corpus), stored_verdicts(folder)
-    keys = list(map(_key, notes))
-    waiting = {key: note for key, note in zip(keys, notes, strict=True) if key not in known}
-    for day in {day for *_, day in waiting.values()}:
+    charts, known = _charts(corpus), _known(folder, ask_again)
+    keys = list(map(_key, charts))
+    waiting = {key: chart for key, chart in zip(keys, charts, strict=True) if key not in known}
+    for day in {chart.day for chart in waiting.values()}:
         release_on(day)  # a date that has no release stops the audit now, and not halfway
     if known and waiting:
         say(f"Resuming: {len(known):,} notes are already judged.")
-    lock, stop, failures = threading.Lock(), threading.Event(), 0
-
-    def ask(key: str) -> None:
-        nonlocal failures
-        if stop.is_set():
-            return
-        try:
-            try:
-                known[key] = judge(*waiting[key]) if waiting[key][1] else []
-            except TryLaterError as error:
-                known[key], failures = undecided(waiting[key][1], f"{error} Run the audit again."), failures + 1
-                require(failures < _MOST_FAILURES, f"{error} See its log, and run this again to resume.")
-                return
-            with lock, (folder / "verdicts.jsonl").open("a") as file:
-                failures = 0
-                file.write("\n" + json.dumps({"note": key, "verdicts": list(map(asdict, known[key]))}))
-        except BaseException:
-            stop.set()
-            raise
-
-    with ThreadPoolExecutor(judge.at_once) as threads:
-        try:
-            for _ in progress(threads.map(ask, waiting), "Auditing", len(waiting)):
-                pass
-        finally:
-            stop.set()
+    reached = max((place for place, key in enumerate(keys) if key in known), default=0)
+    for key, verdicts, is_final in _answered(judge, waiting, fresh=set(keys[reached:])):
+        known[key] = verdicts
+        if folder and is_final:
+            _append(folder, key, verdicts)
     return [known[key] for key in keys]

@@ -11,7 +11,7 @@ from icd_hier.core.settings import Profile
 from icd_hier.kernels.gpu_attention import checked_kernel, dense_attention
 from icd_hier.models.pretrained.encoding import encode
 from icd_hier.models.seq2seq.t5 import Seq2SeqCoder, Seq2SeqSettings
-from icd_hier.models.word.layers import BothWays
+from icd_hier.models.word.recurrent import BothWays
 from icd_hier.training.devices import autocast, best_device
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -13,7 +13,7 @@ import torch
 
 from ..training.devices import best_device, uses_bf16
 
-# %% ../../nbs/bench/15_arithmetic.ipynb #439a56a1
+# %% ../../nbs/bench/15_arithmetic.ipynb #7ce76fb9
 def fast_dtype() -> torch.dtype:
     """The precision that `auto` picks on this device."""
     return torch.bfloat16 if uses_bf16("auto", best_device()) else torch.float32
@@ -28,14 +28,13 @@ def best_seconds(work: Callable[[], torch.Tensor]) -> float:
         times.append(time.perf_counter() - started)
     return min(times)
 
-
+# %% ../../nbs/bench/15_arithmetic.ipynb #b64ab078
 def share_of_peak(operations: float, seconds: float) -> dict[str, float]:
     """The rate of `operations` in `seconds`, as a share of that of one large product."""
     size = 8192 if best_device().type == "cuda" else 2048
     matrix = torch.ones(size, size, dtype=fast_dtype(), device=best_device())
-    return {
-        "share_of_the_matrix_product_rate": operations / seconds / (2 * size**3 / best_seconds(lambda: matrix @ matrix))
-    }
+    peak = 2 * size**3 / best_seconds(lambda: matrix @ matrix)
+    return {"share_of_the_matrix_product_rate": operations / seconds / peak}
 
 # %% ../../nbs/bench/15_arithmetic.ipynb #b549e2c4
 def encoder_operations(tokens: int, width: int, inner: int, layers: int) -> float:

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['load_corpus', 'load_coder', 'train_coder', 'calibrate_coder', 'audit_corpus', 'lookup', 'view', 'evaluate',
-           'distance', 'DistanceLoss', 'UserError']
+           'distance', 'DistanceLoss', 'check_coder', 'Scores', 'Task', 'UserError']
 
-# %% ../nbs/app/70_public_names.ipynb #25b3265a
+# %% ../nbs/app/70_public_names.ipynb #c596621e
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -15,15 +15,18 @@ if TYPE_CHECKING:
     from icd_hier.app.calibrate import calibrate_coder as calibrate_coder
     from icd_hier.app.lookup import lookup as lookup
     from icd_hier.app.train import train_coder as train_coder
+    from icd_hier.core.coder import Task as Task
     from icd_hier.core.errors import UserError as UserError
+    from icd_hier.core.scores import Scores as Scores
     from icd_hier.data.loading import load_corpus as load_corpus
     from icd_hier.evaluation.evaluate import evaluate as evaluate
     from icd_hier.icd.distance import distance as distance
     from icd_hier.icd.loss import DistanceLoss as DistanceLoss
+    from icd_hier.models.checks import check_coder as check_coder
     from icd_hier.models.trained import load_coder as load_coder
     from icd_hier.reporting.note_view import view as view
 
-# %% ../nbs/app/70_public_names.ipynb #88ba8814
+# %% ../nbs/app/70_public_names.ipynb #13085a33
 _all_ = [
     "load_corpus",
     "load_coder",
@@ -35,8 +38,13 @@ _all_ = [
     "evaluate",
     "distance",
     "DistanceLoss",
+    "check_coder",
+    "Scores",
+    "Task",
     "UserError",
 ]
+
+# %% ../nbs/app/70_public_names.ipynb #2ad11e20
 _MODULES = {
     "load_corpus": "data.loading",
     "load_coder": "models.trained",
@@ -48,10 +56,13 @@ _MODULES = {
     "evaluate": "evaluation.evaluate",
     "distance": "icd.distance",
     "DistanceLoss": "icd.loss",
+    "check_coder": "models.checks",
+    "Scores": "core.scores",
+    "Task": "core.coder",
     "UserError": "core.errors",
 }
 
-
+# %% ../nbs/app/70_public_names.ipynb #98cbe8b5
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'icd_hier' has no attribute '{name}'")

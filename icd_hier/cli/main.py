@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['app', 'main']
 
-# %% ../../nbs/cli/90_main.ipynb #ad0383e7
+# %% ../../nbs/cli/90_main.ipynb #a4301841
 import gc
 import os
 import sys
+from typing import Annotated
 
 import typer
 
@@ -18,28 +19,43 @@ from .code import code
 from .data import data
 from .evaluate import evaluate
 from .lookup import lookup, update
+from .options import StrictCommand
 from .reproduce import reproduce
+from .runs import runs
 from .train import calibrate, train
 from ..core.errors import UserError
 
-# %% ../../nbs/cli/90_main.ipynb #0db38328
+# %% ../../nbs/cli/90_main.ipynb #d569f12d
 app = typer.Typer(
     help="Assign ICD-10 codes to clinical notes, and reproduce the research behind it.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
-    pretty_exceptions_enable=False,  # they can print local variables, and so notes
+    pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 
-for _command in [reproduce, data, train, code, lookup, update, calibrate, evaluate, audit, bench]:
-    app.command()(_command)  # type: ignore[type-var]
+for _command in [reproduce, data, train, runs, code, lookup, update, calibrate, evaluate, audit, bench]:
+    app.command(cls=StrictCommand)(_command)  # type: ignore[type-var]
 
-# %% ../../nbs/cli/90_main.ipynb #3f9eb8ec
+# %% ../../nbs/cli/90_main.ipynb #6d1a1d07
+_Trust = Annotated[
+    list[str] | None, typer.Option(metavar="MODULE:CLASS", help="Let saved models import this class, now and later.")
+]
+
+
+@app.callback()
+def _options(trust: _Trust = None) -> None:
+    for name in trust or []:
+        from icd_hier.models.registry import register
+
+        register(name)
+
+# %% ../../nbs/cli/90_main.ipynb #45730d68
 def main() -> None:
     """The entry point."""
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
-    if sys.argv[1:2] in (["code"], ["lookup"]):
+    if sys.argv[1:2] in (["code"], ["lookup"], ["audit"]):
         gc.set_threshold(200_000)  # their tables are many small objects, which the collector would walk again and again
     try:
         app()

@@ -36,12 +36,12 @@ class Task:
     folder: Path  # this run's own, for checkpoints
     cache: Path  # shared between runs, and as private as they are
 
-# %% ../../nbs/core/60_coder.ipynb #c00e8bc2
+# %% ../../nbs/core/60_coder.ipynb #2b3ac5a2
 @runtime_checkable
 class Coder(Protocol):
     """A model that gives codes a probability."""
 
-    settings_type: ClassVar[type]  # a dataclass, whose fields are keys of settings.ini
+    settings_type: ClassVar[type]  # a dataclass of its settings
 
     @classmethod
     def fit(cls, task: Task, settings: Any) -> Self:

@@ -28,14 +28,61 @@ class Span(NamedTuple):
     start: int
     end: int
 
-# %% ../../nbs/core/50_scores.ipynb #8c11217c
+# %% ../../nbs/core/50_scores.ipynb #e7b8d30c
 DEPTH = 256  # codes kept for each note
 
 
-@dataclass(frozen=True)
-class Scores:
-    """Entry `i` gives the note `rows[i]` the code `codes[columns[i]]` with `probability[i]`."""
+def _best(vector: Array) -> Array:
+    floor = np.partition(vector, -DEPTH)[-DEPTH] if len(vector) > DEPTH else None
+    columns = np.arange(len(vector)) if floor is None else np.flatnonzero(vector >= floor)
+    return columns[np.argsort(-vector[columns], kind="stable")[:DEPTH]]
 
+# %% ../../nbs/core/50_scores.ipynb #f2914651
+def _with_asked(best: Array, vector: Array, asked: Sequence[int]) -> Array:
+    more = np.setdiff1d(np.array(asked, dtype=int), best)
+    return np.concatenate([best, more[np.argsort(-vector[more], kind="stable")]])
+
+
+def _joined(parts: list[Array], dtype: type) -> Array:
+    return np.concatenate([np.empty(0, dtype), *parts])
+
+# %% ../../nbs/core/50_scores.ipynb #e2f6892c
+def _entries(
+    codes: Sequence[Code], vectors: Iterable[Array], ask: CodeLists | None, variances: Sequence[Array] | None
+) -> dict[str, Any]:
+    column, kept, values = {code: i for i, code in enumerate(codes)}, [], []
+    for row, vector in enumerate(vectors):
+        best = _best(vector)
+        kept.append(_with_asked(best, vector, [column[code] for code in ask[row] if code in column]) if ask else best)
+        values.append(vector[kept[-1]])
+    rows = np.repeat(np.arange(len(kept)), [len(columns) for columns in kept])
+    entries = {"notes": len(kept), "rows": rows, "columns": _joined(kept, int), "probability": _joined(values, float)}
+    if variances is not None:
+        entries["variance"] = _joined([vector[k] for vector, k in zip(variances, kept, strict=True)], float)
+    return entries
+
+# %% ../../nbs/core/50_scores.ipynb #d090241e
+def _stacked(parts: Sequence[Any]) -> dict[str, Any]:
+    column = {code: i for i, code in enumerate(dict.fromkeys(code for part in parts for code in part.codes))}
+    starts = np.cumsum([0, *(part.notes for part in parts)])
+    rows = [part.rows + start for part, start in zip(parts, starts, strict=False)]
+    columns = [np.array([column[code] for code in part.codes], dtype=int)[part.columns] for part in parts]
+    stack = {
+        "notes": int(starts[-1]),
+        "codes": list(column),
+        "rows": np.concatenate(rows),
+        "columns": np.concatenate(columns),
+    }
+    for name in ["probability", "variance", "barred", "written"]:
+        if vars(parts[0])[name] is not None:
+            stack[name] = np.concatenate([vars(part)[name] for part in parts])
+    if parts[0].evidence is not None:
+        stack["evidence"] = [spans for part in parts for spans in part.evidence or []]
+    return stack
+
+# %% ../../nbs/core/50_scores.ipynb #d8b0e161
+@dataclass(frozen=True)
+class _Entries:
     notes: int
     codes: Sequence[Code]
     rows: Array
@@ -44,61 +91,7 @@ class Scores:
     variance: Array | None = None
     evidence: Sequence[Sequence[Span]] | None = None
     barred: Array | None = None  # entries that a rule forbids assigning, whatever their probability
-
-    @classmethod
-    def from_dense(
-        cls,
-        codes: Sequence[Code],
-        probabilities: Iterable[Array],
-        ask: Sequence[Sequence[Code]] | None = None,
-        variances: Sequence[Array] | None = None,
-    ) -> Self:
-        """From one vector a note: its `DEPTH` best codes, and any of `codes` that `ask` lists for it."""
-        column = {code: i for i, code in enumerate(codes)}
-        kept, values = [], []
-        for row, vector in enumerate(probabilities):
-            best = (
-                np.flatnonzero(vector >= np.partition(vector, -DEPTH)[-DEPTH])
-                if len(vector) > DEPTH
-                else np.arange(len(vector))
-            )
-            best = best[np.argsort(-vector[best], kind="stable")[:DEPTH]]
-            if ask:
-                asked = np.setdiff1d(np.array([column[code] for code in ask[row] if code in column], dtype=int), best)
-                best = np.concatenate([best, asked[np.argsort(-vector[asked], kind="stable")]])
-            kept.append(best)
-            values.append(vector[kept[-1]])
-        rows = np.repeat(np.arange(len(kept)), [len(columns) for columns in kept])
-        spread = None if variances is None else _joined([v[k] for v, k in zip(variances, kept, strict=True)], float)
-        return cls(len(kept), list(codes), rows, _joined(kept, int), _joined(values, float), spread)
-
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        """The notes of each of `parts` in turn."""
-        parts = [part for part in parts if part.notes] or parts[:1]
-        if len(parts) == 1:
-            return parts[0]
-        column = {code: i for i, code in enumerate(dict.fromkeys(code for part in parts for code in part.codes))}
-        starts = np.cumsum([0, *(part.notes for part in parts)])
-        rows = [part.rows + start for part, start in zip(parts, starts, strict=False)]
-        columns = [np.array([column[code] for code in part.codes], dtype=int)[part.columns] for part in parts]
-        arrays = {
-            name: np.concatenate([vars(part)[name] for part in parts])
-            for name in ["probability", "variance", "barred"]
-            if vars(parts[0])[name] is not None
-        }
-        evidence = None if parts[0].evidence is None else [spans for part in parts for spans in part.evidence or []]
-        return cls(
-            int(starts[-1]), list(column), np.concatenate(rows), np.concatenate(columns), evidence=evidence, **arrays
-        )
-
-    def dense(self, codes: Sequence[Code]) -> Array:
-        """The probabilities as a table of notes by `codes`."""
-        column = {code: i for i, code in enumerate(codes)}
-        places = np.array([column.get(code, -1) for code in self.codes], dtype=int)[self.columns]
-        table = np.zeros((self.notes, len(codes)), dtype=np.float32)
-        table[self.rows[places >= 0], places[places >= 0]] = self.probability[places >= 0]
-        return table
+    written: Array | None = None  # entries that a generator wrote before it stopped: assigned, with no threshold
 
     @property
     def assignable(self) -> Array:
@@ -116,11 +109,41 @@ class Scores:
         bounds = np.searchsorted(rows, np.arange(self.notes + 1))
         return [names[start:end] for start, end in zip(bounds[:-1], bounds[1:], strict=True)]
 
-    def hits(self, gold: Sequence[Sequence[Code]]) -> Array:
+    def hits(self, gold: CodeLists) -> Array:
         """Whether each entry's code is among its note's `gold` codes."""
         column, width = {code: i for i, code in enumerate(self.codes)}, len(self.codes)
         right = [row * width + column[code] for row, codes in enumerate(gold) for code in codes if code in column]
         return np.isin(self.rows * width + self.columns, right)
+
+# %% ../../nbs/core/50_scores.ipynb #a1a01bc4
+@dataclass(frozen=True)
+class Scores(_Entries):
+    """Entry `i` gives the note `rows[i]` the code `codes[columns[i]]` with `probability[i]`."""
+
+    @classmethod
+    def from_dense(
+        cls,
+        codes: Sequence[Code],
+        probabilities: Iterable[Array],
+        ask: CodeLists | None = None,
+        variances: Sequence[Array] | None = None,
+    ) -> Self:
+        """From one vector a note: its `DEPTH` best codes, and any of `codes` that `ask` lists for it."""
+        return cls(codes=list(codes), **_entries(codes, probabilities, ask, variances))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """The notes of each of `parts` in turn."""
+        parts = [part for part in parts if part.notes] or parts[:1]
+        return parts[0] if len(parts) == 1 else cls(**_stacked(parts))
+
+    def dense(self, codes: Sequence[Code]) -> Array:
+        """The probabilities as a table of notes by `codes`."""
+        column = {code: i for i, code in enumerate(codes)}
+        places = np.array([column.get(code, -1) for code in self.codes], dtype=int)[self.columns]
+        table = np.zeros((self.notes, len(codes)), dtype=np.float32)
+        table[self.rows[places >= 0], places[places >= 0]] = self.probability[places >= 0]
+        return table
 
     def save(self, path: Path) -> None:
         """Save all but the evidence, as plain arrays."""
@@ -133,7 +156,3 @@ class Scores:
         """What `save` wrote."""
         with np.load(path) as stored:
             return cls(**{**stored, "notes": int(stored["notes"]), "codes": stored["codes"].tolist()})
-
-# %% ../../nbs/core/50_scores.ipynb #df5ef123
-def _joined(parts: list[Array], dtype: type) -> Array:
-    return np.concatenate([np.empty(0, dtype), *parts])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pace', 'measure_pace']
 
-# %% ../../nbs/runs/70_estimate.ipynb #e7f93f80
+# %% ../../nbs/runs/70_estimate.ipynb #3b8d6dd3
 import io
 import json
 import time
@@ -13,11 +13,11 @@ from contextlib import redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.coder import DropoutCoder
+from ..core.coder import Coder, DropoutCoder, Task
 from ..core.files import runs_folder
 from ..data.corpus import Corpus
 from ..data.sampling import sample_of
@@ -25,7 +25,19 @@ from ..models.registry import entry
 from .execution import Sampling, task_of
 from .run import Run
 
-# %% ../../nbs/runs/70_estimate.ipynb #79ac7f83
+# %% ../../nbs/runs/70_estimate.ipynb #2dac353d
+def _epochs(settings: dict[str, Any], notes: int) -> float:
+    if not _has_epochs(settings):
+        return 1
+    allowed = settings["max_steps"] * settings["batch_size"] * settings["accumulation"] / notes
+    return float(min(settings["epochs"], allowed or np.inf))
+
+
+def _has_epochs(settings: dict[str, Any]) -> bool:
+    """Whether the model is trained by our loop."""
+    return settings.keys() >= {"epochs", "patience", "max_steps", "batch_size", "accumulation", "checkpoint_seconds"}
+
+# %% ../../nbs/runs/70_estimate.ipynb #140f5d70
 class Pace(NamedTuple):
     """Seconds for a run as a whole, and for each of its notes."""
 
@@ -48,38 +60,41 @@ class Pace(NamedTuple):
     def seconds(self, run: Run, corpus: Corpus) -> float:
         """The time of `run`, if it never stops early."""
         train, val, test = (int((corpus.notes["split"] == split).sum()) for split in ["train", "val", "test"])
-        settings = run.settings
-        epochs, train = settings.get("epochs", 1), min(train, settings.get("fit_notes", train))
-        if settings.get("max_steps"):
-            epochs = min(epochs, settings["max_steps"] * settings["batch_size"] * settings["accumulation"] / train)
+        train = min(train, run.settings.get("fit_notes", train))
+        epochs = _epochs(run.settings, train)
         learning = train * (min(epochs, 1) * self.first_epoch + max(epochs - 1, 0) * self.later_epoch)
         return float(self.fixed + learning + (val + test) * self.first_reading + val * epochs * self.later_reading)
 
+# %% ../../nbs/runs/70_estimate.ipynb #9da1b6ce
+def _pace_by_epochs(kind: type[Coder], task: Task, settings: Any) -> Pace:
+    train = sample_of(task.train, max(settings.batch_size * settings.accumulation, 8))
+    started = time.monotonic()
+    coder = kind.fit(replace(task, train=train), replace(settings, epochs=2, patience=2, max_steps=0))
+    fitted = time.monotonic()
+    if isinstance(coder, DropoutCoder):
+        coder.predict_with_dropout(task.val.texts[:1], passes=4)
+    each_pass = (time.monotonic() - fitted) / 4
+    seconds = np.array(json.loads((task.folder / "history.json").read_text())["seconds"])
+    first, later = seconds / [len(train.texts), len(task.val.texts)]
+    return Pace(fitted - started - seconds.sum(), first[0], later[0], first[1], later[1], each_pass)
 
+# %% ../../nbs/runs/70_estimate.ipynb #13033e25
+def _pace_by_sizes(kind: type[Coder], task: Task, settings: Any) -> Pace:
+    few, more = (sample_of(task.train, size) for size in (40, 120))
+    started = time.monotonic()
+    coder = kind.fit(replace(task, train=few), settings)
+    fitted = time.monotonic()
+    kind.fit(replace(task, train=more), settings)
+    again = time.monotonic()
+    coder.predict(task.val.texts)
+    first, second = fitted - started, again - fitted
+    each = max(second - first, second / 4) / max(len(more.texts) - len(few.texts), 1)
+    return Pace(first, each, 0, (time.monotonic() - again) / len(task.val.texts), 0, 0)
+
+# %% ../../nbs/runs/70_estimate.ipynb #9f85337b
 def measure_pace(run: Run, corpus: Corpus) -> Pace:
     """The pace of `run`. It leaves nothing behind."""
-    task, kind, settings = task_of(run, corpus), entry(run.model).load(), run.model_settings
-    has_epochs = "epochs" in run.settings
-    size = min(max(settings.batch_size * settings.accumulation, 8) if has_epochs else 40, len(task.train.texts))
-    with TemporaryDirectory(dir=runs_folder(), prefix=".trial-") as folder, redirect_stderr(io.StringIO()):
-        small = replace(
-            task, train=sample_of(task.train, size), val=sample_of(task.val, 8), folder=Path(folder), cache=Path(folder)
-        )
-        started, notes = time.monotonic(), len(small.val.texts)
-        coder = kind.fit(small, replace(settings, epochs=2, patience=2, max_steps=0) if has_epochs else settings)
-        fitted = time.monotonic()
-        if not has_epochs:
-            kind.fit(replace(small, train=sample_of(task.train, size * 3)), settings)
-            more, again = max(min(size * 3, len(task.train.texts)) - size, 1), time.monotonic()
-            coder.predict(small.val.texts)
-            each = max((again - fitted) - (fitted - started), (again - fitted) / 4) / more
-            return Pace(fitted - started, each, 0, (time.monotonic() - again) / notes, 0, 0)
-        if isinstance(coder, DropoutCoder):
-            coder.predict_with_dropout(small.val.texts[:1], passes=4)
-        epochs = np.array(json.loads((small.folder / "history.json").read_text())["seconds"])
-        return Pace(
-            fitted - started - epochs.sum(),
-            *epochs[:, 0] / size,
-            *epochs[:, 1] / notes,
-            (time.monotonic() - fitted) / 4,
-        )  # type: ignore[call-arg]
+    task, measure = task_of(run, corpus), _pace_by_epochs if _has_epochs(run.settings) else _pace_by_sizes
+    with TemporaryDirectory(dir=runs_folder(to_write=True), prefix=".trial-") as folder, redirect_stderr(io.StringIO()):
+        small = replace(task, val=sample_of(task.val, 8), folder=Path(folder), cache=Path(folder))
+        return measure(entry(run.model).load(), small, run.model_settings)

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['packaged']
 
-# %% ../../nbs/runs/90_packaging.ipynb #32d5ebe5
+# %% ../../nbs/runs/90_packaging.ipynb #620eb86a
 from dataclasses import replace
+from typing import Any
 
 from ..data.corpus import Corpus
 from ..data.labels import LabelSpace
@@ -16,21 +17,17 @@ from ..models.evidence import EvidenceCoder
 from ..models.trained import TrainedCoder, note_hash
 from .run import Run
 
-# %% ../../nbs/runs/90_packaging.ipynb #80719132
+# %% ../../nbs/runs/90_packaging.ipynb #e7427026
+def _trained_on(corpus: Corpus) -> dict[str, Any]:
+    about = {key: getattr(corpus, key) for key in ["name", "language", "public", "synthetic", "fingerprint"]}
+    return about | {"notes": sorted(map(note_hash, corpus.notes["text"][corpus.notes["split"] != "test"]))}
+
+# %% ../../nbs/runs/90_packaging.ipynb #74c89ef2
 def packaged(run: Run, corpus: Corpus, labels: LabelSpace, deciding: DecisionSettings) -> TrainedCoder:
     """The model of `run`, with decisions from its validation notes."""
     val, scores = labels.apply(corpus).examples("val"), run.scores("val")
     decision = Decision.fit(scores, val.codes, val.patients, deciding)
     if isinstance(coder := run.coder(), EvidenceCoder):  # its threshold was chosen on all its notes, out of fold
         decision = replace(decision, threshold=coder.threshold)
-    about = {key: getattr(corpus, key) for key in ["name", "language", "public", "synthetic", "fingerprint"]}
-    about["notes"] = sorted(map(note_hash, corpus.notes["text"][corpus.notes["split"] != "test"]))
-    return TrainedCoder(
-        run.model,
-        run.model_settings,
-        coder,
-        labels,
-        decision,
-        HierarchyRule.fit(scores, val.codes, decision.threshold),
-        about,
-    )
+    hierarchy = HierarchyRule.fit(scores, val.codes, decision.threshold)
+    return TrainedCoder(run.model, run.model_settings, coder, labels, decision, hierarchy, _trained_on(corpus))

@@ -5,57 +5,53 @@
 # %% auto #0
 __all__ = ['Placement', 'worker_count', 'environments', 'finish']
 
-# %% ../../nbs/runs/60_placement.ipynb #98b4ba01
+# %% ../../nbs/runs/60_placement.ipynb #2e9628ac
 import json
 import os
+import pickle
 import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, suppress
 from contextvars import copy_context
 from dataclasses import asdict, dataclass
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Literal
+from typing import IO, Annotated, Literal
 
 import joblib
+from annotated_types import Ge
 
 from ..core.errors import UserError, require
 from ..core.files import runs_folder
 from ..core.progress import say
 from ..data.corpus import Corpus
+from ..models.registry import packed
 from .execution import Sampling, is_done
 from .run import Run
-from .worker import MISTAKE, Job, stored
-from ..training.process_group import cpu_is_forced
+from .worker import Job, Outcome, stored
+from ..training.process_group import uses_cpu
 
-# %% ../../nbs/runs/60_placement.ipynb #21e72d8f
+# %% ../../nbs/runs/60_placement.ipynb #924cb52b
 @dataclass(frozen=True)
 class Placement:
     """Where to train; `settings.ini` explains each field."""
 
     workers: int
-    processes: int
-    machines: int
+    processes: Annotated[int, Ge(1)]
+    machines: Annotated[int, Ge(1)]
     scheduler: Literal["none", "slurm", "local"]
     slurm_options: str
 
     def __post_init__(self) -> None:
-        require(self.processes and self.machines, "The settings processes and machines must be at least 1.")
         require(self.machines == 1 or self.scheduler == "slurm", "To train on several machines, set scheduler=slurm.")
 
-# %% ../../nbs/runs/60_placement.ipynb #d10adc37
+# %% ../../nbs/runs/60_placement.ipynb #20b2600a
 def _gpus() -> list[str]:
     import torch
 
-    count = 0 if cpu_is_forced() else torch.cuda.device_count()
+    count = 0 if uses_cpu() else torch.cuda.device_count()
     return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
 
 
 def worker_count(placement: Placement, gpus: int, cores: int) -> int:
@@ -65,72 +61,70 @@ def worker_count(placement: Placement, gpus: int, cores: int) -> int:
     )
     return placement.workers or max((gpus or min(cores, 2)) // placement.processes, 1)
 
+# %% ../../nbs/runs/60_placement.ipynb #b85494ba
+def _group_variables(size: int) -> list[dict[str, str]]:
+    if size == 1:
+        return [{}]
+    with socket.create_server(("127.0.0.1", 0)) as server:  # the system picks a free port
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1])}
+    sizes = {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
+    return [meeting | sizes | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
 
+# %% ../../nbs/runs/60_placement.ipynb #168a2f8d
 def environments(placement: Placement, gpus: Sequence[str], cores: int) -> Iterator[list[dict[str, str]]]:
     """For each worker, the variables of each of its processes."""
     size, workers = placement.processes, worker_count(placement, len(gpus), cores)
+    share = str(max(cores // (workers * size), 1))
     for worker in range(workers):
-        shared = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(cores // (workers * size), 1))}
+        shared = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or share, "PYTHON_CPU_COUNT": share}
         if gpus:
             shared["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[(worker * size + rank) % len(gpus)] for rank in range(size))
-        if size > 1:
-            shared |= {
-                "MASTER_ADDR": "127.0.0.1",
-                "MASTER_PORT": str(_free_port()),
-                "WORLD_SIZE": str(size),
-                "LOCAL_WORLD_SIZE": str(size),
-            }
-        yield [shared | ({"RANK": str(rank), "LOCAL_RANK": str(rank)} if size > 1 else {}) for rank in range(size)]
+        yield [shared | own for own in _group_variables(size)]
 
-# %% ../../nbs/runs/60_placement.ipynb #f0e630ff
-_COMMAND = [sys.executable, "-P", "-c", "from icd_hier.runs.worker import main; main()"]
+# %% ../../nbs/runs/60_placement.ipynb #b568bd11
+def _start(variables: dict[str, str]) -> subprocess.Popen[bytes]:
+    command, pipe = [sys.executable, "-P", "-c", "from icd_hier.runs.worker import main; main()"], subprocess.PIPE
+    return subprocess.Popen(command, env=os.environ | variables, stdin=pipe, stdout=pipe, stderr=pipe)
 
 
-def _follow(process: subprocess.Popen[str], is_alone: bool) -> None:
-    """Pass on a process's messages, and raise if it fails."""
-    mistake, run = "", ""
-    for line in map(str.rstrip, process.stderr or []):
-        if MISTAKE in line:
-            mistake = json.loads(line.partition(MISTAKE)[2])
-        elif line.startswith("Run "):
-            say(line)
-            run = "" if is_alone else f"  [{line.split()[1]}]"
-        elif line:
-            say(f"{run} {line.lstrip()}" if run else line)
-    if process.wait() and not mistake:
-        raise RuntimeError(
-            f"The worker stopped with status {process.returncode}. Its messages are above; -9 usually means too little memory."
+def _pass_on(messages: IO[bytes]) -> None:
+    for line in messages:
+        for part in filter(str.strip, line.decode(errors="replace").splitlines()):
+            say(part.rstrip())
+
+# %% ../../nbs/runs/60_placement.ipynb #86f50f5b
+def _outcome(process: subprocess.Popen[bytes], jobs: Sequence[Job]) -> Outcome:
+    assert process.stdin and process.stdout
+    with suppress(BrokenPipeError), process.stdin:
+        pickle.dump(jobs, process.stdin)
+    report = process.stdout.readline()
+    if status := process.wait():
+        return Outcome(
+            bug=f"The worker stopped with status {status}. Its messages are above; -9 usually means too little memory."
         )
-    require(not mistake, mistake)
+    return Outcome(*json.loads(report)) if report else Outcome(bug="The worker ended without a result.")
 
-
+# %% ../../nbs/runs/60_placement.ipynb #c236d503
 def _on_this_machine(jobs: Sequence[Job], placement: Placement) -> None:
-    workers, processes = list(environments(placement, _gpus(), joblib.cpu_count()))[: len(jobs)], []
+    workers = list(environments(placement, _gpus(), joblib.cpu_count()))[: len(jobs)]
+    if len(workers) == 1:  # no need to say which run is speaking
+        jobs = [job._replace(tag="") for job in jobs]
     with (
-        TemporaryDirectory(dir=runs_folder(), prefix=".jobs-") as folder,
-        ThreadPoolExecutor(len(workers) * placement.processes) as followers,
+        ExitStack() as pipes,
+        ThreadPoolExecutor(2 * len(workers) * placement.processes) as threads,
+        ExitStack() as running,
     ):
-        (file := Path(folder) / "jobs.json").write_text(json.dumps(jobs))
-        try:
-            for variables in (variables for worker in workers for variables in worker):
-                processes.append(
-                    subprocess.Popen(
-                        [*_COMMAND, file],
-                        env=os.environ | variables,
-                        stderr=subprocess.PIPE,
-                        text=True,
-                        errors="replace",
-                    )
-                )
-            for follower in as_completed(
-                [followers.submit(copy_context().run, _follow, process, len(workers) == 1) for process in processes]
-            ):
-                follower.result()
-        finally:
-            for process in processes:
-                process.kill()
+        outcomes = []
+        for variables in (variables for worker in workers for variables in worker):
+            process = pipes.enter_context(_start(variables))
+            running.callback(process.kill)
+            assert process.stderr
+            threads.submit(copy_context().run, _pass_on, process.stderr)
+            outcomes.append(threads.submit(_outcome, process, jobs))
+        for outcome in as_completed(outcomes):
+            outcome.result().raise_if_failed()
 
-# %% ../../nbs/runs/60_placement.ipynb #86b7310e
+# %% ../../nbs/runs/60_placement.ipynb #9b61f8d9
 def _through_submitit(jobs: Sequence[Job], placement: Placement) -> None:
     import submitit
 
@@ -147,22 +141,26 @@ def _through_submitit(jobs: Sequence[Job], placement: Placement) -> None:
     submitted = executor.map_array(SlurmTask(), jobs)  # type: ignore[no-untyped-call]
     say(f"Submitted {len(jobs)} runs. Their logs are in {logs}.")
     for task in submitit.helpers.as_completed(submitted, poll_frequency=1 if placement.scheduler == "local" else 30):
-        mistake = max(task.results())
-        require(not mistake, mistake)
+        max(task.results()).raise_if_failed()  # a mistake sorts above the bugs that it causes in the other processes
         say(jobs[submitted.index(task)].heading)
 
-# %% ../../nbs/runs/60_placement.ipynb #4823c9e7
+# %% ../../nbs/runs/60_placement.ipynb #64b8d211
+def _job(number: int, total: int, label: str, run: Run, corpus: Corpus, sampling: Sampling | None) -> Job:
+    heading = f"Run {number} of {total}: {label}" + f", seed {run.seed}" * bool(run.seed)
+    return Job(
+        heading,
+        asdict(run),
+        str(stored(corpus)),
+        asdict(sampling) if sampling else None,
+        packed([run.model]),
+        f"[{number}]",
+    )
+
+# %% ../../nbs/runs/60_placement.ipynb #4d34ebf5
 def finish(runs: Sequence[tuple[str, Run, Corpus]], placement: Placement, sampling: Sampling | None = None) -> None:
     """See that each labelled run is finished, with its dropout samples if asked. Finished work starts no process."""
     waiting = {run.folder: (label, run, corpus) for label, run, corpus in runs if not is_done(run, sampling)}
-    jobs = [
-        Job(
-            f"Run {number} of {len(waiting)}: {label}" + f", seed {run.seed}" * bool(run.seed),
-            asdict(run),
-            str(stored(corpus)),
-            asdict(sampling) if sampling else None,
-        )
-        for number, (label, run, corpus) in enumerate(waiting.values(), start=1)
-    ]
-    if jobs:
+    if waiting:
+        runs_folder(to_write=True)
+        jobs = [_job(number, len(waiting), *work, sampling) for number, work in enumerate(waiting.values(), start=1)]
         (_on_this_machine if placement.scheduler == "none" else _through_submitit)(jobs, placement)

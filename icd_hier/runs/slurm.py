@@ -5,37 +5,44 @@
 # %% auto #0
 __all__ = ['SlurmTask', 'slurm_parameters']
 
-# %% ../../nbs/runs/50_slurm.ipynb #c54786a3
+# %% ../../nbs/runs/50_slurm.ipynb #d7c5837d
 import shlex
 from typing import Any
 
 import submitit
 
 from ..core.errors import require
-from .worker import Job, work
+from .worker import Job, Outcome, work
 
-# %% ../../nbs/runs/50_slurm.ipynb #f4d0e2c8
+# %% ../../nbs/runs/50_slurm.ipynb #ae815cef
 class SlurmTask(submitit.helpers.Checkpointable):
     """One process of one run."""
 
-    def __call__(self, job: Job) -> str:
+    def __call__(self, job: Job) -> Outcome:
         if submitit.JobEnvironment().num_tasks > 1:
             submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False)
         return work([job])
 
-# %% ../../nbs/runs/50_slurm.ipynb #104bbdd4
-def slurm_parameters(processes: int, machines: int, at_once: int, options: str) -> dict[str, Any]:
-    """What to ask of submitit, given options such as `--partition=gpu --time=2-0`."""
+# %% ../../nbs/runs/50_slurm.ipynb #ddd66ab7
+def _resources(processes: int, options: str) -> dict[str, Any]:
     chosen = dict(option.removeprefix("--").partition("=")[::2] for option in shlex.split(options))
     require(all(chosen.values()), "Write each of slurm_options with its value, as in --partition=gpu.")
-    usual = {"gpus_per_node": processes, "cpus_per_task": 8, "mem": f"{48 * processes}G"}
-    if {"gres", "gpus", "gpus-per-task"} & chosen.keys():
-        del usual["gpus_per_node"]
+    usual = [
+        ("gpus-per-node", processes, {"gres", "gpus", "gpus-per-task", "gpus-per-socket"}),
+        ("cpus-per-task", 8, {"cpus-per-gpu"}),
+        ("mem", f"{48 * processes}G", {"mem-per-cpu", "mem-per-gpu"}),
+    ]
+    asked = {name: value for name, value, rivals in usual if not rivals & chosen.keys()} | chosen
+    return {name.replace("-", "_"): value for name, value in asked.items()}
+
+# %% ../../nbs/runs/50_slurm.ipynb #d7ea31bd
+def slurm_parameters(processes: int, machines: int, at_once: int, options: str) -> dict[str, Any]:
+    """What to ask of submitit, given options such as `--partition=gpu --time=2-0`."""
     return {
         "name": "icd_hier",
         "nodes": machines,
         "tasks_per_node": processes,
         "timeout_min": 24 * 60,
         "slurm_array_parallelism": at_once or 256,
-        "slurm_additional_parameters": usual | {name.replace("-", "_"): value for name, value in chosen.items()},
+        "slurm_additional_parameters": _resources(processes, options),
     }

@@ -5,22 +5,23 @@
 # %% auto #0
 __all__ = ['bare_source', 'imported_modules', 'dependencies', 'code_hash']
 
-# %% ../../nbs/runs/10_source.ipynb #103444d8
+# %% ../../nbs/runs/10_source.ipynb #9399630f
 import ast
+import sysconfig
 from collections.abc import Iterable
 from functools import cache
-from importlib.resources import files
 from importlib.util import resolve_name
 from pathlib import Path
 
 from ..core.files import digest
+from ..models.outside import module_file
 
-# %% ../../nbs/runs/10_source.ipynb #42d9b619
+# %% ../../nbs/runs/10_source.ipynb #c3a0f44e
 def _is_docstring(node: ast.stmt) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
-def bare_source(source: str) -> ast.Module:
+def bare_source(source: str | bytes) -> ast.Module:
     """The syntax tree of `source`, without docstrings."""
     tree = ast.parse(source)
     for node in ast.walk(tree):
@@ -28,29 +29,47 @@ def bare_source(source: str) -> ast.Module:
             node.body = [statement for statement in node.body if not _is_docstring(statement)]
     return tree
 
-# %% ../../nbs/runs/10_source.ipynb #fae14866
+# %% ../../nbs/runs/10_source.ipynb #5729415c
+def _imports(tree: ast.Module, package: str) -> Iterable[tuple[str, list[str]]]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, []) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield module, [f"{module}.{alias.name}" for alias in node.names]
+
+
 def imported_modules(tree: ast.Module, package: str) -> set[str]:
     """The modules of ours that `tree`, a module of `package`, imports."""
-    sources = ("." * node.level + (node.module or "") for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
-    names = {resolve_name(source, package) for source in sources}
-    names |= {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
-    return {name for name in names if name.startswith("icd_hier.")}
+    return {module for module, _ in _imports(tree, package) if module.startswith("icd_hier.")}
 
+# %% ../../nbs/runs/10_source.ipynb #909834b0
+def _followed_file(module: str, packages: set[str]) -> Path | None:
+    top = module.partition(".")[0]
+    if module == "icd_hier" or not (file := module_file(module)):
+        return None
+    is_installed = {"site-packages", "dist-packages"} & set(file.parts) or file.is_relative_to(
+        Path(sysconfig.get_path("stdlib")).resolve()
+    )
+    return file if top in packages or not is_installed else None
 
-def dependencies(modules: Iterable[str]) -> dict[str, str]:
-    """The bare source of `modules`, and of every module of ours that they lead to."""
-    sources, waiting = dict[str, str](), set(modules)
+# %% ../../nbs/runs/10_source.ipynb #88feafa2
+def dependencies(modules: Iterable[str], package: str = "icd_hier") -> dict[str, str]:
+    """The bare source of `modules`, and of all that they lead to in our package, in `package`, or not installed."""
+    sources, waiting, seen = dict[str, str](), set(modules), set[str]()
     while waiting:
-        module = waiting.pop()
-        tree = bare_source(
-            (Path(str(files("icd_hier"))).parent / f"{module.replace('.', '/')}.py").read_text(encoding="utf-8")
-        )
-        sources[module] = ast.unparse(tree)
-        waiting |= imported_modules(tree, module.rpartition(".")[0]) - sources.keys()
+        seen.add(module := waiting.pop())
+        if file := _followed_file(module, {"icd_hier", package}):
+            sources[module] = ast.unparse(tree := bare_source(file.read_bytes()))
+            parent = module if file.stem == "__init__" else module.rpartition(".")[0]
+            theirs = {name for source, members in _imports(tree, parent) for name in [source, *members]}
+            waiting |= (imported_modules(tree, parent) if module.startswith("icd_hier.") else theirs) - seen
     return sources
 
-
+# %% ../../nbs/runs/10_source.ipynb #93dac6d1
 @cache
 def code_hash(*modules: str) -> str:
-    """A name for the code that `modules` depend on."""
-    return digest(dependencies(modules))
+    """A name for the code that `modules` of ours depend on."""
+    sources = dependencies(modules)
+    assert sources.keys() >= set(modules), f"No source for {set(modules) - sources.keys()}."
+    return digest(sources)

@@ -28,7 +28,11 @@ class Position:
     losses: list[dict[str, float]] = field(default_factory=list)  # one for each update so far
     scores: list[float] = field(default_factory=list)  # one for each epoch so far, on validation notes
 
-# %% ../../nbs/training/30_checkpoints.ipynb #f10a7542
+# %% ../../nbs/training/30_checkpoints.ipynb #e553fb50
+def _previous(path: Path) -> Path:
+    return path.with_suffix(".previous.safetensors")
+
+# %% ../../nbs/training/30_checkpoints.ipynb #88fa3e18
 def save_checkpoint(
     path: Path,
     position: Position,
@@ -50,11 +54,7 @@ def save_checkpoint(
         if path.exists():
             path.replace(_previous(path))
 
-
-def _previous(path: Path) -> Path:
-    return path.with_suffix(".previous.safetensors")
-
-
+# %% ../../nbs/training/30_checkpoints.ipynb #1583b6a0
 def _read(path: Path) -> tuple[Position, dict[str, dict[str, Tensor]]]:
     groups: dict[str, dict[str, Tensor]] = {}
     with safe_open(path, "pt") as file:
@@ -63,7 +63,7 @@ def _read(path: Path) -> tuple[Position, dict[str, dict[str, Tensor]]]:
             groups.setdefault(group, {})[name] = file.get_tensor(key).clone()
         return Position(**json.loads(file.metadata()["position"])), groups
 
-
+# %% ../../nbs/training/30_checkpoints.ipynb #3c293832
 def load_checkpoint(
     path: Path, weights: dict[str, Tensor], optimizer: torch.optim.Optimizer
 ) -> tuple[Position, dict[str, Tensor]]:

@@ -6,7 +6,7 @@
 __all__ = ['Precision', 'keep_freed_memory', 'keep_few_kernels', 'best_device', 'uses_bf16', 'autocast', 'working_dtype',
            'reading', 'seeded']
 
-# %% ../../nbs/training/20_devices.ipynb #f35908d8
+# %% ../../nbs/training/20_devices.ipynb #7a6c2715
 import ctypes
 import os
 import platform
@@ -18,9 +18,9 @@ from typing import Literal
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .process_group import cpu_is_forced
+from .process_group import accelerate_state
 
-# %% ../../nbs/training/20_devices.ipynb #a0972663
+# %% ../../nbs/training/20_devices.ipynb #a3fdb441
 @cache
 def keep_freed_memory() -> None:
     """Tune this process's allocator for tensors that come and go."""
@@ -29,22 +29,20 @@ def keep_freed_memory() -> None:
         for option, size in [(trim_threshold, 2**29), (mmap_threshold, 2**25)]:
             ctypes.CDLL(None).mallopt(option, size)
 
-
+# %% ../../nbs/training/20_devices.ipynb #af59ef5e
 def keep_few_kernels() -> None:
     """Limit the two caches of CPU kernels, unless the user has."""
     os.environ.setdefault("LRU_CACHE_CAPACITY", "16")  # ideep's, inside torch
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 
-
+# %% ../../nbs/training/20_devices.ipynb #a05f04be
 def best_device() -> torch.device:
-    """This process's GPU if it has one, or else the CPU. `ACCELERATE_USE_CPU=true` forces the CPU."""
-    from accelerate import PartialState  # slow to import, and only work on a device needs it
-
+    """This process's GPU if it has one that we use, or else the CPU."""
     keep_freed_memory()
-    device: torch.device = PartialState(cpu=cpu_is_forced()).device
+    device: torch.device = accelerate_state().device
     return device
 
-# %% ../../nbs/training/20_devices.ipynb #1729490f
+# %% ../../nbs/training/20_devices.ipynb #f5382949
 Precision = Literal["auto", "bf16", "fp32"]
 
 
@@ -56,7 +54,7 @@ def uses_bf16(precision: Precision, device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
-
+# %% ../../nbs/training/20_devices.ipynb #059f1ed5
 @contextmanager
 def autocast(precision: Precision, device: torch.device) -> Iterator[None]:
     """A block that computes in `precision`. Weights stay in fp32."""

@@ -57,7 +57,7 @@ class Estimate:
         text = "{:z{s}} ({:z{s}}, {:z{s}})".format(self.value, *self.interval, s=style)
         return text.replace("-", "−") if np.isfinite(self.value) else "–"
 
-# %% ../../nbs/evaluation/10_bootstrap.ipynb #dd26ca91
+# %% ../../nbs/evaluation/10_bootstrap.ipynb #cea8eaf1
 class Bootstrap:
     """Resamples of the patients behind some notes."""
 
@@ -79,7 +79,8 @@ class Bootstrap:
         notes = len(self.patient_of_note)
         owners = csr_array((np.ones(notes, dtype=np.float32), (self.patient_of_note, np.arange(notes))))
         by_patient = owners @ counts
-        blocks = np.array_split(self.copies, len(self.copies) // 64 + 1)
+        rows = min(64, 2**23 // (np.prod(counts.shape[1:], dtype=int) + 1) + 1)  # fewer if they are very wide
+        blocks = np.array_split(self.copies, range(rows, len(self.copies), rows))
         if not issparse(by_patient):
             return np.concatenate([then(block @ by_patient) for block in blocks])
         by_column = by_patient.T.tocsr()

@@ -17,7 +17,7 @@ from .matrices import as_matrices
 from ..icd.distance import level_penalty
 from ..icd.hierarchy import LEVELS, Hierarchy, path
 
-# %% ../../nbs/evaluation/15_counts.ipynb #4506caa0
+# %% ../../nbs/evaluation/15_counts.ipynb #8b44fa66
 def _shared_levels(these: Any, those: Any, nodes: Array) -> Array:
     """For each entry of `these`, the most levels that it shares with any of `those` in its note."""
     shared = np.zeros(these.nnz, dtype=int)
@@ -26,7 +26,7 @@ def _shared_levels(these: Any, those: Any, nodes: Array) -> Array:
         shared += np.isin(mine, theirs)
     return shared
 
-
+# %% ../../nbs/evaluation/15_counts.ipynb #0f5e12d6
 def count_errors(
     gold: CodeLists, predicted: CodeLists, hierarchy: Hierarchy = "prefix", decay: float = 10
 ) -> pd.DataFrame:

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['evaluate']
 
-# %% ../../nbs/evaluation/75_evaluate.ipynb #8caaf85b
+# %% ../../nbs/evaluation/75_evaluate.ipynb #a9919927
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from ..core.coder import Examples
 from ..core.errors import require, require_known
 from ..core.progress import say
 from ..core.scores import Code, Scores, Span
+from ..data.code_cells import codes_in
 from ..data.corpus import Corpus
 from ..data.labels import LabelSpace, charted_codes
 from .benchmark import defined, exact_match, ranking_depth, ranking_metrics
@@ -30,7 +31,12 @@ from .spans import evidence_metrics
 from ..icd.codes import is_procedure, truncate
 from ..icd.hierarchy import Hierarchy
 
-# %% ../../nbs/evaluation/75_evaluate.ipynb #71e055c3
+# %% ../../nbs/evaluation/75_evaluate.ipynb #61144eaf
+@cache
+def _as_read(code: Code | None) -> Code | None:
+    return codes_in(code, "The label space")[0] if code else None
+
+# %% ../../nbs/evaluation/75_evaluate.ipynb #f3133675
 @dataclass(frozen=True)
 class _Counting:
     """What a code counts as; None if it does not count."""
@@ -40,16 +46,17 @@ class _Counting:
 
     def gold(self, code: Code) -> Code | None:
         if self.labels is None:
-            return truncate(code, self.length)
-        return None if is_procedure(code) and not self.labels.settings.procedures else self.labels.label(code)
+            return _as_read(truncate(code, self.length))
+        is_left_out = is_procedure(code) and not self.labels.settings.procedures
+        return None if is_left_out else _as_read(self.labels.label(code))
 
     def predicted(self, code: Code) -> Code | None:
         # A label space may bar a rare charted code that is spelt like one of its own, which a model may still give.
         return code if code in self._own else self.gold(code)
 
     @cached_property
-    def _own(self) -> frozenset[Code]:
-        return frozenset(self.labels.codes if self.labels else ())
+    def _own(self) -> frozenset[Code | None]:
+        return frozenset(map(_as_read, self.labels.codes if self.labels else ()))
 
 # %% ../../nbs/evaluation/75_evaluate.ipynb #16115eaa
 def _distinct(codes: Iterable[Code | None]) -> list[Code]:

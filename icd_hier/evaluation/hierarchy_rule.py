@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['F1_TO_SPARE', 'expected_distance', 'with_parents', 'HierarchyRule']
 
-# %% ../../nbs/evaluation/40_hierarchy_rule.ipynb #269f66a4
+# %% ../../nbs/evaluation/40_hierarchy_rule.ipynb #f2e5b0a0
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from os.path import commonprefix
 from typing import Self
 
 import numpy as np
@@ -16,6 +15,7 @@ import numpy as np
 from ..core.scores import Array, Code, CodeLists, Scores
 from .thresholds import threshold_for_volume
 from ..icd.catalogue import nearest_listed
+from ..icd.codes import common_start
 from ..icd.distance import level_penalty
 from ..icd.hierarchy import LEVELS, path
 
@@ -30,7 +30,7 @@ def expected_distance(scores: Scores) -> Array:
         expected += np.exp(np.bincount(group, log_absent))[group] * (level_penalty(level) - level_penalty(level + 1))
     return expected / level_penalty(0)
 
-# %% ../../nbs/evaluation/40_hierarchy_rule.ipynb #b35819bd
+# %% ../../nbs/evaluation/40_hierarchy_rule.ipynb #6e947b3b
 _STANDS_OUT = 0.6  # of the category's probability
 
 
@@ -38,7 +38,7 @@ def _parent(codes: list[Code], chances: Array, threshold: float) -> tuple[Code, 
     """The parent to give for one category's codes, best first, and its probability; None if there is no need."""
     if chances[0] >= min(threshold, _STANDS_OUT * chances.sum()):
         return None
-    parent = nearest_listed(commonprefix(codes[:2])) or ""
+    parent = nearest_listed(common_start(codes[0], codes[:2][-1])) or ""
     chance = 1 - np.prod(1 - chances[[code.startswith(parent) for code in codes]])
     return (parent, float(chance)) if parent and chance >= threshold else None
 

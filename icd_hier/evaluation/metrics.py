@@ -19,7 +19,7 @@ from .counts import count_errors
 from .matrices import as_matrices
 from ..icd.hierarchy import Hierarchy, path
 
-# %% ../../nbs/evaluation/20_metrics.ipynb #103a8bc5
+# %% ../../nbs/evaluation/20_metrics.ipynb #4b3d4bf4
 def _ratio(numerator: Array, denominator: Array) -> Array:
     return np.divide(numerator, denominator, out=np.zeros(np.shape(numerator)), where=denominator > 0)
 
@@ -34,7 +34,7 @@ def _averages(sums: Array) -> Array:
     weighted = _ratio(np.einsum("rc,rc->r", f1, due), due.sum(1, dtype=float))
     return np.stack([micro, macro, weighted], axis=1)
 
-
+# %% ../../nbs/evaluation/20_metrics.ipynb #b7f72490
 def f1_scores(truth: Any, guess: Any, bootstrap: Bootstrap) -> dict[str, Array]:
     """The three averages on the data and each resample, from sparse tables of notes by codes."""
     both = truth * guess

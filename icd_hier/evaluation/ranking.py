@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['auroc', 'at_k']
 
-# %% ../../nbs/evaluation/25_ranking.ipynb #ed7fc2d1
+# %% ../../nbs/evaluation/25_ranking.ipynb #3556aa2e
 from typing import Any
 
 import numpy as np
 
 from ..core.scores import Array
-from .matrices import assigned_matrix, gold_matrix, sorted_rows  # noqa: F401
-from .validation import mean_average_precision  # noqa: F401
+from .matrices import sorted_rows
 
 # %% ../../nbs/evaluation/25_ranking.ipynb #915b8a64
 def _beaten(values: Array, among: Array) -> Array:

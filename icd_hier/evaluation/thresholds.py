@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['threshold_for_volume', 'best_weighted_threshold']
 
-# %% ../../nbs/evaluation/30_thresholds.ipynb #9f5c54a6
+# %% ../../nbs/evaluation/30_thresholds.ipynb #92d51c18
 from collections import Counter
 from itertools import chain
 
 import numpy as np
 
 from ..core.scores import CodeLists, Scores
-from .validation import best_threshold, cuts  # noqa: F401
+from .validation import cuts
 
 # %% ../../nbs/evaluation/30_thresholds.ipynb #025462c3
 def threshold_for_volume(scores: Scores, codes_per_note: float) -> float:

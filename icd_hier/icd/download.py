@@ -33,7 +33,7 @@ def _book(name: str) -> str:
         return ""
     return next((book for book, pattern in _BOOKS.items() if re.search(rf"(?<![a-z]){pattern}|cm{pattern}", name)), "")
 
-# %% ../../nbs/icd/55_download.ipynb #f24efcac
+# %% ../../nbs/icd/55_download.ipynb #c461dead
 _LARGEST = 100  # MB a file
 
 
@@ -55,7 +55,7 @@ def _xml_files(source: Path) -> dict[str, tuple[str, bytes]]:
             require(len(found[book][1]) <= _LARGEST * 10**6, f"{name} is past the limit of {_LARGEST} MB a file.")
     return found
 
-
+# %% ../../nbs/icd/55_download.ipynb #77ac2170
 def _root(name: str, content: bytes, tag: str) -> ElementTree.Element:
     try:
         root = ElementTree.fromstring(content)
@@ -86,7 +86,16 @@ def billable_codes(tabular: ElementTree.Element) -> dict[Code, str]:
     """The billable codes of a Tabular List, with their titles."""
     return dict(pair for category in tabular.iterfind("chapter/section/diag") for pair in _billable(category, {}))
 
-# %% ../../nbs/icd/55_download.ipynb #cf1b8c65
+# %% ../../nbs/icd/55_download.ipynb #a00bfebb
+def _fiscal_year(roots: dict[str, ElementTree.Element], names: dict[str, str]) -> int:
+    year = roots["tabular"].findtext("version", "").strip()
+    require(re.fullmatch(r"20\d\d", year), f"{names['tabular']} has no year as its version. Download it again.")
+    for book, root in roots.items():
+        is_same = root.findtext("version", year).strip() == year
+        require(is_same, f"{names[book]} is not of {year}, as the Tabular List is. Give the files of one release.")
+    return int(year)
+
+# %% ../../nbs/icd/55_download.ipynb #305281d9
 class Download(NamedTuple):
     """A release, as read from its files."""
 
@@ -95,7 +104,7 @@ class Download(NamedTuple):
     codes: dict[Code, str]
     books: dict[str, list[Entry]]  # those of the Index's three that came with it
 
-
+# %% ../../nbs/icd/55_download.ipynb #4e01088b
 def read_download(source: Path) -> Download:
     """The release in a zip or a folder."""
     require(source.exists(), f"There is no file or folder {source}.")
@@ -106,14 +115,10 @@ def read_download(source: Path) -> Download:
     cure = "Give the zip of the tables and index in XML, and not that of the PDFs or the code descriptions."
     require("tabular" in found, f"{source} has no Tabular List, such as icd10cm_tabular_2027.xml. {cure}")
     roots = {book: _root(*found[book], "ICD10CM.tabular" if book == "tabular" else "ICD10CM.index") for book in found}
-    year = roots["tabular"].findtext("version", "").strip()
-    require(re.fullmatch(r"20\d\d", year), f"{found['tabular'][0]} has no year as its version. Download it again.")
-    for book, root in roots.items():
-        is_same = root.findtext("version", year).strip() == year
-        require(is_same, f"{found[book][0]} is not of {year}, as the Tabular List is. Give the files of one release.")
+    year = _fiscal_year(roots, {book: name for book, (name, _) in found.items()})
     books = {book: parse_index(book, BytesIO(found[book][1])) for book in found if book != "tabular"}
     for book, entries in books.items():
         require(any(entry.codes for entry in entries), f"{found[book][0]} has no entries. Download it again.")
     is_update = re.search(r"(?<![a-z])apr(il)?(?![a-z])", f"{source.resolve().name}/{found['tabular'][0]}".lower())
-    day = date(int(year), 4, 1) if is_update else date(int(year) - 1, 10, 1)
+    day = date(year, 4, 1) if is_update else date(year - 1, 10, 1)
     return Download(day, roots["tabular"], billable_codes(roots["tabular"]), books)

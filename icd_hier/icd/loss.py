@@ -30,7 +30,21 @@ def _penalty_table(characters: Tensor, decay: float, smooth: bool) -> Tensor:
     ]
     return torch.cat(rows)
 
-# %% ../../nbs/icd/35_loss.ipynb #0cf43381
+# %% ../../nbs/icd/35_loss.ipynb #f080c20f
+def _smooth_min(pairs: Tensor, beta: float) -> Tensor:
+    nearest = pairs.amin(1)
+    # The floor keeps exp away from underflow, which is slow on a CPU.
+    return nearest - (beta * (nearest[:, None] - pairs)).clamp(min=-30).logsumexp(1) / beta
+
+# %% ../../nbs/icd/35_loss.ipynb #de685f9b
+def _gold_and_chosen(logits: Tensor, targets: Tensor, smooth: bool) -> tuple[Tensor, Tensor]:
+    if logits.dim() == 2:
+        marks, rows = targets.float().topk(max(int(targets.sum(1).max()), 1))
+        return rows.masked_fill(marks == 0, -100), logits.sigmoid() if smooth else logits > 0
+    choice = logits.softmax(-1) if smooth else nn.functional.one_hot(logits.argmax(-1), logits.shape[-1])
+    return targets, (choice * (targets >= 0)[..., None]).sum(1)
+
+# %% ../../nbs/icd/35_loss.ipynb #ba30ac4b
 class DistanceLoss(nn.Module):
     """The distance from a model's predictions to the gold codes: summed within a note, averaged over notes.
 
@@ -65,10 +79,7 @@ class DistanceLoss(nn.Module):
             self.lookup[rows.flatten()], self.table, mode="sum" if self.smooth else "max"
         )
         pairs = pairs.unflatten(0, gold.shape).float().masked_fill(~real[..., None], torch.inf)
-        nearest = pairs.amin(1)
-        if self.smooth:
-            # The floor keeps exp away from underflow, which is slow on a CPU.
-            nearest = nearest - (self.beta * (nearest[:, None] - pairs)).clamp(min=-30).logsumexp(1) / self.beta
+        nearest = _smooth_min(pairs, self.beta) if self.smooth else pairs.amin(1)
         # With no gold code, every code is in a wrong chapter.
         return torch.where(real.any(1, keepdim=True), nearest, self.table[0].float()) * self.is_code
 
@@ -81,11 +92,5 @@ class DistanceLoss(nn.Module):
             logits.shape[-1] == len(self.is_code),
             f"The logits have {logits.shape[-1]} rows, for {len(self.is_code)} codes.",
         )
-        logits = logits.float()
-        if logits.dim() == 2:
-            marks, rows = targets.float().topk(max(int(targets.sum(1).max()), 1))
-            gold, chosen = rows.masked_fill(marks == 0, -100), logits.sigmoid() if self.smooth else logits > 0
-        else:
-            choice = logits.softmax(-1) if self.smooth else nn.functional.one_hot(logits.argmax(-1), logits.shape[-1])
-            gold, chosen = targets, (choice * (targets >= 0)[..., None]).sum(1)
+        gold, chosen = _gold_and_chosen(logits.float(), targets, self.smooth)
         return (chosen * self.costs(gold)).sum(1).mean()

@@ -7,7 +7,7 @@ __all__ = ['FIRST_DAY', 'NEWEST_DAY', 'NEWEST', 'LAST_DAY', 'read_code_lists', '
            'release_name', 'release_on', 'releases', 'known_codes', 'shows_month_first', 'parse_day', 'History',
            'history', 'write_with_release']
 
-# %% ../../nbs/icd/50_releases.ipynb #382edc12
+# %% ../../nbs/icd/50_releases.ipynb #2bae2391
 import gzip
 import json
 import re
@@ -19,7 +19,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from functools import cache
-from os.path import commonprefix
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -29,7 +28,7 @@ from ..core.files import writing
 from ..core.progress import say
 from ..core.scores import Code
 from .catalogue import catalogue
-from .codes import dotted, undotted
+from .codes import common_start, dotted, undotted
 from .installed import SHIPPED_DAY, installed, release_file
 from .rules import is_billable
 
@@ -205,13 +204,13 @@ def _converted(code: Code, release: Release) -> set[Code]:
         found |= {other for other in _nearest(code, release) if other.startswith(_stem(code))}
     return found
 
-# %% ../../nbs/icd/50_releases.ipynb #c61260b9
+# %% ../../nbs/icd/50_releases.ipynb #cab04b8c
 def _nearest(code: Code, release: Release) -> set[Code]:
     seventh = code[7:] if code[7:].isalpha() else ""
     family = [
         other for other in _categories().get(code[:3], []) if other.endswith(seventh) and release.is_billable(other)
     ]
-    shared = {other: len(commonprefix([_stem(code), other])) for other in family}
+    shared = {other: len(common_start(_stem(code), other)) for other in family}
     # A code that the table knows, and gives nothing for, may be a new idea: its category is too far to look.
     most = max([*shared.values(), len(code[:5]) if code in _table().releases else 0])
     return {other for other in family if shared[other] == most}

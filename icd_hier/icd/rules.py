@@ -6,16 +6,15 @@
 __all__ = ['NOTE_KINDS', 'children', 'is_billable', 'billable_siblings', 'named_ranges', 'instructions', 'points_to', 'conflict',
            'calls_for']
 
-# %% ../../nbs/icd/40_rules.ipynb #368c5910
+# %% ../../nbs/icd/40_rules.ipynb #43326e9b
 import re
 from collections import defaultdict
 from functools import cache
-from os.path import commonprefix
 
 from ..core.files import cached
 from ..core.scores import Code
 from .catalogue import catalogue, release_key, tabular_list
-from .codes import undotted
+from .codes import common_start, undotted
 from .hierarchy import path
 
 # %% ../../nbs/icd/40_rules.ipynb #f17c31c7
@@ -34,7 +33,7 @@ def children(code: Code) -> list[Code]:
     """The codes just below `code` in the current release."""
     return _children().get(code, [])
 
-# %% ../../nbs/icd/40_rules.ipynb #ce43b026
+# %% ../../nbs/icd/40_rules.ipynb #a8324e2d
 @cache
 def _billable(category: Code) -> list[Code]:
     return [leaf for child in children(category) for leaf in _billable(child)] if children(category) else [category]
@@ -48,7 +47,7 @@ def is_billable(code: Code) -> bool:
 def billable_siblings(code: Code) -> list[Code]:
     """The other billable codes of a diagnosis's category, nearest first."""
     others = [other for other in _billable(code[:3]) if other != code and is_billable(other)]
-    return sorted(others, key=lambda other: (other[7:] != code[7:], -len(commonprefix([other, code]))))
+    return sorted(others, key=lambda other: (other[7:] != code[7:], -len(common_start(other, code))))
 
 # %% ../../nbs/icd/40_rules.ipynb #2a6e8f7f
 _CODE = r"([A-Z]\d[0-9A-Z](?:\.[0-9A-Z]{1,4})?)"

@@ -1,37 +1,32 @@
 """Every model of the ClinicalBERT study and of the benchmark, held to the same checks."""
 
 import json
-from itertools import combinations
 
 import numpy as np
 import pytest
 from conftest import ROOT
 
 from icd_hier import load_coder, load_corpus, train_coder
-from icd_hier.core.coder import DropoutCoder, Examples, Task
-from icd_hier.core.settings import Profile
-from icd_hier.evaluation.thresholds import best_threshold
+from icd_hier.core.coder import DropoutCoder, Task
+from icd_hier.evaluation.validation import best_threshold
+from icd_hier.models.classifier.toy import CHARTS, NAMES, NOTES, toy_settings
 from icd_hier.models.registry import entry
 
-NAMES = {"I10": "hypertension", "E11.9": "diabetes", "K35.80": "appendicitis", "J18.9": "pneumonia"}
-CHARTS = [list(codes) for size in (1, 2) for codes in combinations(NAMES, size)] * 4
-NOTES = Examples([". ".join(f"with {NAMES[code]}" for code in codes) for codes in CHARTS], CHARTS, [""] * len(CHARTS))
 ATTENDING = ["caml", "multirescnn", "laat", "plm-icd", "plm-ca"]
 MODELS = [(model, {}) for model in ["tfidf-lr", "tfidf-svm", "tfidf-knn", "cnn", "bigru", "bert", *ATTENDING]] + [
-    ("bert", {"pooling": "join"}),
+    ("bert", {"pooling": "join", "int8": "on"}),
     ("plm-icd", {"freeze_encoder": True, "precision": "bf16"}),
     ("laat", {"distance_weight": 20.0}),
     ("bert-similarity", {"scorer": "cosine"}),
-    ("bert-similarity", {"scorer": "mlp", "freeze_encoder": True}),
+    ("bert-similarity", {"scorer": "mlp", "freeze_encoder": True, "int8": "on"}),
     ("bert-similarity", {"scorer": "passage"}),
 ]
 
 
 @pytest.mark.parametrize(("model", "changes"), MODELS)
 def test_it_learns_saves_and_ignores_the_other_notes(model, changes, tmp_path):
-    kind, usual = entry(model).load(), {"epochs": 12, "patience": 12, "learning_rate": 0.01, "batch_size": 8}
-    profile = Profile.load("test").within(model).replace(max_width=24, max_tokens=400, monitor="f1", **usual | changes)
-    settings = profile.read(kind.settings_type)
+    kind = entry(model).load()
+    settings = toy_settings(kind, model, **changes)
     coder = kind.fit(Task(NOTES, NOTES, list(NAMES), "en", 0, tmp_path, tmp_path), settings)
     scores = coder.predict(NOTES.texts)
     assert best_threshold(scores, CHARTS)[1] > 0.85  # giving every code scores 0.57

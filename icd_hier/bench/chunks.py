@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['bert']
 
-# %% ../../nbs/bench/50_chunks.ipynb #57e88587
+# %% ../../nbs/bench/50_chunks.ipynb #32c9ee8f
 import random
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 
 from .arithmetic import encoder_operations, share_of_peak
 from .contest import Contest, Trial
@@ -19,104 +21,96 @@ from .t5_models import random_notes
 from ..core.settings import Profile
 from ..kernels.stock_models import speed_up
 from ..models.bert.chunked_encoder import ChunkedEncoder
-from ..models.bert.coders import LinearBertCoder, LinearBertSettings
-from ..models.classifier.network import Labelled, marks
+from ..models.bert.linear import LinearBertCoder, LinearBertSettings
+from ..models.classifier.network import Labelled, Note, marks
 from ..models.pretrained.backbones import load_tokenizer
 from ..training.devices import autocast, best_device, seeded
 from ..training.loop import new_optimizer, update
 
-# %% ../../nbs/bench/50_chunks.ipynb #9e83e21c
+# %% ../../nbs/bench/50_chunks.ipynb #dee6ed5f
+def _texts(toy: bool, names: Sequence[str]) -> list[str]:
+    def section(name: str) -> str:
+        return f"{name}: {' '.join(rng.choices(words, k=1 + int(110 * rng.lognormvariate(0, 0.9))))}"
+
+    rng, words = random.Random(0), random_notes(1, 2000)[0].split()
+    return ["\n".join(map(section, names)) for _ in range(2 if toy else 20)]
+
+# %% ../../nbs/bench/50_chunks.ipynb #8bbae5f2
 _CODES = [f"code {i}" for i in range(50)]
+_MINI = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+_TOY = {"hidden_size": 24, "num_hidden_layers": 1, "intermediate_size": 24, "vocab_size": 2000}
 
 
-def _coder(toy: bool, is_ours: bool) -> tuple[LinearBertCoder, list[str]]:
-    shape = {} if torch.cuda.is_available() else {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
-    config = transformers.BertConfig(
-        **{"hidden_size": 24, "num_hidden_layers": 1, "intermediate_size": 24, "vocab_size": 2000} if toy else shape
-    )
-    settings, rng = Profile.load("paper").within("bert").read(LinearBertSettings), random.Random(0)
+def _coder(toy: bool, **changes: Any) -> tuple[Any, list[str]]:
+    config = transformers.BertConfig(**_TOY if toy else {} if torch.cuda.is_available() else _MINI)
+    settings = Profile.load("paper").within("bert").replace(**changes).read(LinearBertSettings)
     with seeded(0, torch.device("cpu")):
-        encoder = ChunkedEncoder(
-            transformers.BertModel(config), load_tokenizer("tiny-bert"), settings.section_names, "mean", settings
-        )
+        model, names = transformers.BertModel(config), settings.section_names
+        encoder = ChunkedEncoder(model, load_tokenizer("tiny-bert"), names, "mean", settings)
         network = LinearBertCoder.assemble(encoder, _CODES, settings)
-    if is_ours:
-        speed_up(encoder.model)
-    words = random_notes(1, 2000)[0].split()
-    texts = [
-        "\n".join(
-            f"{name}: {' '.join(rng.choices(words, k=1 + int(110 * rng.lognormvariate(0, 0.9))))}"
-            for name in settings.section_names
-        )
-        for _ in range(2 if toy else 20)
-    ]
-    return LinearBertCoder(settings, _CODES, network.to(best_device()).eval()), texts
+    return LinearBertCoder(settings, _CODES, network.to(best_device()).eval()), _texts(toy, names)
 
+# %% ../../nbs/bench/50_chunks.ipynb #ddd44514
+def _operations(config: Any, notes: Sequence[Note]) -> float:
+    shape = config.hidden_size, config.intermediate_size, config.num_hidden_layers
+    return sum(encoder_operations(len(chunk), *shape) for note in notes for section in note for chunk in section)
 
-def _ours(toy: bool, training: bool) -> Trial:
-    coder, texts = _coder(toy, True)
-    examples = [Labelled(note, [1, 2]) for note in coder.encoder.read(texts)]
-    config: Any = coder.network.get_submodule("encoder.model").config
-    chunks = (chunk for example in examples for section in example.note for chunk in section)
-    operations = sum(
-        encoder_operations(len(chunk), config.hidden_size, config.intermediate_size, config.num_hidden_layers)
-        for chunk in chunks
+# %% ../../nbs/bench/50_chunks.ipynb #36bba075
+def _ours(toy: bool, training: bool, **changes: Any) -> Trial:
+    coder, texts = _coder(toy, **changes)
+    speed_up(coder.encoder.model)
+    notes = coder.encoder.settled(coder.settings).read(texts)
+    logits = torch.tensor(coder.predict(texts[:2]).dense(_CODES)).logit().numpy()
+    facts = partial(share_of_peak, _operations(coder.encoder.model.config, notes) * (3 if training else 1))
+    if not training:
+        return Trial(lambda: coder.predict(texts), lambda _: logits, facts=facts)
+    optimizer = new_optimizer(dict(coder.network.train().named_parameters()), coder.settings)
+    examples = [Labelled(note, [1, 2]) for note in notes]
+    return Trial(
+        lambda: update(coder.network, optimizer, examples, coder.loop_settings()), lambda _: logits, facts=facts
     )
-    optimizer, logits = (
-        new_optimizer(dict(coder.network.named_parameters()), coder.settings),
-        torch.tensor(coder.predict(texts[:2]).dense(_CODES)).logit(),
-    )
-    coder.network.train(training)
-    run = (
-        (lambda: update(coder.network, optimizer, examples, coder.settings))
-        if training
-        else (lambda: coder.predict(texts))
-    )
-    return Trial(run, lambda _: logits.numpy(), facts=partial(share_of_peak, operations * (3 if training else 1)))
 
-
-def _plain(toy: bool, training: bool, attention: str, batch: int) -> Trial:
-    coder, texts = _coder(toy, False)
-    model: Any = coder.network.get_submodule("encoder.model")
-    model.set_attn_implementation(attention)
-    chunks = [(*section, (), ())[i] for note in coder.encoder.read(texts) for section in note for i in range(2)]
-    tokens = torch.tensor([[*chunk, *[0] * (128 - len(chunk))] for chunk in chunks], device=best_device()).view(
+# %% ../../nbs/bench/50_chunks.ipynb #3121e6d1
+def _padded(notes: Sequence[Note]) -> Tensor:
+    chunks = [(*section, (), ())[i] for note in notes for section in note for i in range(2)]
+    return torch.tensor([[*chunk, *[0] * (128 - len(chunk))] for chunk in chunks], device=best_device()).view(
         -1, 6, 128
     )
-    optimizer = torch.optim.AdamW(coder.network.parameters(), fused=True)
 
-    def logits(some: torch.Tensor) -> torch.Tensor:
-        with autocast("auto", some.device):
-            states = model(some.flatten(0, 1), attention_mask=some.flatten(0, 1) > 0).last_hidden_state.view(
-                len(some), 3, 256, -1
-            )
-            real = (some > 0).view(len(some), 3, 256, 1)
-            scores: torch.Tensor = coder.network.head(((states * real).sum(2) / real.sum(2)).mean(1, keepdim=True))
-            return scores
 
+def _plain_logits(network: Any, tokens: Tensor) -> Tensor:
+    with autocast("auto", tokens.device):
+        states = network.encoder.model(tokens.flatten(0, 1), attention_mask=tokens.flatten(0, 1) > 0).last_hidden_state
+        by_section, real = states.view(len(tokens), 3, 256, -1), (tokens > 0).view(len(tokens), 3, 256, 1)
+        return network.head(((by_section * real).sum(2) / real.sum(2)).mean(1, keepdim=True))
+
+# %% ../../nbs/bench/50_chunks.ipynb #49d58f48
+def _plain(toy: bool, training: bool, attention: str, batch: int) -> Trial:
+    @torch.set_grad_enabled(training)
     def run() -> None:
         optimizer.zero_grad()
         for some in tokens.split(batch):
-            with torch.set_grad_enabled(training):
-                scores = logits(some)
+            logits = _plain_logits(coder.network, some)
             if training:
-                torch.nn.functional.binary_cross_entropy_with_logits(
-                    scores, marks([[1, 2]] * len(some), scores)
-                ).backward()
+                targets = marks([[1, 2]] * len(some), logits)
+                torch.nn.functional.binary_cross_entropy_with_logits(logits, targets).backward()
         optimizer.step()
 
-    expected = logits(tokens[:2]).detach().cpu().numpy()
-    coder.network.train(training)
+    coder, texts = _coder(toy)
+    coder.encoder.model.set_attn_implementation(attention)
+    tokens = _padded(coder.encoder.read(texts))
+    expected = _plain_logits(coder.network, tokens[:2]).detach().cpu().numpy()
+    optimizer = torch.optim.AdamW(coder.network.train(training).parameters(), fused=True)
     return Trial(run, lambda _: expected)
 
-
+# %% ../../nbs/bench/50_chunks.ipynb #388bd478
 def bert(toy: bool, training: bool) -> Contest:
     """An update, or coding, on 20 notes."""
-    ways = {
-        f"{attention}, batch {batch}": partial(_plain, toy, training, attention, batch)
-        for attention, batch in [("eager", 2), ("sdpa", 2), ("sdpa", 20)][: 1 if toy else None]
-    }
+    tries = [("eager", 2), ("sdpa", 2), ("sdpa", 20)][: 1 if toy else None]
+    plain = {f"{kind}, batch {batch}": partial(_plain, toy, training, kind, batch) for kind, batch in tries}
+    ours = {"like for like": partial(_ours, toy, training)}
+    if not training and not toy:
+        usual = Profile.load("quick").within("bert").read(LinearBertSettings)
+        ours["default"] = partial(_ours, toy, training, encoder=usual.encoder, freeze_encoder=usual.freeze_encoder)
     work = f"{'an update on' if training else 'coding'} {2 if toy else 20} notes of mixed length"
-    return Contest(
-        work, {"like for like": partial(_ours, toy, training)}, {"transformers, padded": ways}, tolerance=0.03
-    )
+    return Contest(work, ours, {"transformers, padded": plain}, tolerance=0.03)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['label_attention']
 
-# %% ../../nbs/bench/55_word_training.ipynb #3f17b0e5
+# %% ../../nbs/bench/55_word_training.ipynb #7cf6e7d1
 import random
 from functools import partial
 from typing import Any
@@ -17,28 +17,24 @@ from .contest import Contest, Trial
 from ..core.settings import Profile
 from ..models.classifier.network import Labelled, marks
 from ..models.registry import entry
-from ..models.word.coders import WordEncoder, WordSettings
-from ..models.word.layers import BothWays, Convolution
+from ..models.word.convolution import Convolution
+from ..models.word.encoder import WordEncoder, WordSettings
+from ..models.word.recurrent import BothWays
 from ..training.devices import autocast, best_device, seeded
 from ..training.loop import new_optimizer, update
 
-# %% ../../nbs/bench/55_word_training.ipynb #586f413d
+# %% ../../nbs/bench/55_word_training.ipynb #6057d1ad
 def _case(toy: bool, model: str) -> tuple[Any, WordSettings, list[Labelled]]:
-    settings, rng = (
-        Profile.load("paper").within(model).replace(max_width=12 * toy, batch_size=8).read(WordSettings),
-        random.Random(0),
-    )
+    settings = Profile.load("paper").within(model).replace(max_width=12 * toy, batch_size=8).read(WordSettings)
     kind: Any = entry(model).load()
+    (codes, length), rng = (20, 30) if toy else (7942, 1500), random.Random(0)
     with seeded(0, torch.device("cpu")):
-        network = kind.assemble(
-            WordEncoder(list(map(str, range(20_000))), kind.layers(settings), settings),
-            ["I10"] * (20 if toy else 7942),
-            settings,
-        )
-    notes = [Labelled(((tuple(rng.choices(range(20_000), k=30 if toy else 1500)),),), range(14)) for _ in range(8)]
+        encoder = WordEncoder(list(map(str, range(20_000))), kind.layers(settings), settings)
+        network = kind.assemble(encoder, ["I10"] * codes, settings)
+    notes = [Labelled(((tuple(rng.choices(range(20_000), k=length)),),), range(14)) for _ in range(8)]
     return network.to(best_device()).eval(), settings, notes
 
-
+# %% ../../nbs/bench/55_word_training.ipynb #63fb1a04
 def _ours(toy: bool, model: str) -> Trial:
     network, settings, notes = _case(toy, model)
     with torch.no_grad(), autocast("auto", best_device()):
@@ -46,62 +42,51 @@ def _ours(toy: bool, model: str) -> Trial:
     optimizer = new_optimizer(dict(network.train().named_parameters()), settings)
     return Trial(lambda: update(network, optimizer, notes, settings), lambda _: logits.cpu().numpy())
 
+# %% ../../nbs/bench/55_word_training.ipynb #24dbe4bf
+def _convolve(layer: nn.Conv1d, inputs: Tensor) -> Tensor:
+    outputs = nn.functional.conv1d(inputs, layer.weight, layer.bias, padding=layer.kernel_size[0] // 2)
+    return outputs[..., : inputs.shape[-1]]
 
+
+def _branch(branch: Any, inputs: Tensor) -> Tensor:
+    entered = _convolve(branch.entry, inputs).tanh()
+    inner = branch.first_norm(_convolve(branch.first, entered)).tanh()
+    deep = branch.second_norm(_convolve(branch.second, inner))
+    return torch.tanh(deep + branch.shortcut_norm(_convolve(branch.shortcut, entered)))
+
+# %% ../../nbs/bench/55_word_training.ipynb #3eba9205
 def _plain_states(layers: Any, vectors: Tensor, dropout: float) -> Tensor:
-    def convolve(layer: nn.Conv1d, inputs: Tensor) -> Tensor:
-        return nn.functional.conv1d(inputs, layer.weight, layer.bias, padding=layer.kernel_size[0] // 2)[
-            ..., : vectors.shape[1]
-        ]
-
     if isinstance(layers, Convolution):
-        return convolve(layers.layer, vectors.mT).tanh().mT
+        return _convolve(layers.layer, vectors.mT).tanh().mT
     if isinstance(layers, BothWays):
-        return torch.cat(
-            [layers.forwards(vectors.transpose(0, 1))[0], layers.backwards(vectors.transpose(0, 1).flip(0))[0].flip(0)],
-            dim=2,
-        ).transpose(0, 1)
-    branches = []
-    for branch in layers.branches:
-        entered = convolve(branch.entry, vectors.mT).tanh()
-        inner = branch.first_norm(convolve(branch.first, entered)).tanh()
-        branches.append(
-            (
-                branch.second_norm(convolve(branch.second, inner))
-                + branch.shortcut_norm(convolve(branch.shortcut, entered))
-            ).tanh()
-        )
+        steps = vectors.transpose(0, 1)
+        return torch.cat([layers.forwards(steps)[0], layers.backwards(steps.flip(0))[0].flip(0)], dim=2).transpose(0, 1)
+    branches = [_branch(branch, vectors.mT) for branch in layers.branches]
     return nn.functional.dropout(torch.cat(branches, dim=1), dropout).mT
 
+# %% ../../nbs/bench/55_word_training.ipynb #67a1b734
+def _plain_logits(network: Any, tokens: Tensor, dropout: float) -> Tensor:
+    encoder, head = network.encoder, network.head
+    states = _plain_states(encoder.layers, nn.functional.dropout(encoder.vectors(tokens), dropout), dropout)
+    return ((head.queries @ head.keys(states).mT).softmax(-1) @ states * head.outputs).sum(-1) + head.bias
 
+# %% ../../nbs/bench/55_word_training.ipynb #0932f354
 def _plain(toy: bool, model: str) -> Trial:
-    network, settings, notes = _case(toy, model)
-    tokens, head = torch.tensor([note.note[0][0] for note in notes], device=best_device()), network.head
-    optimizer = torch.optim.AdamW(network.parameters(), fused=True)
-
-    def logits(some: Tensor, dropout: float) -> Tensor:
-        states = _plain_states(
-            network.encoder.layers, nn.functional.dropout(network.encoder.vectors(some), dropout), dropout
-        )
-        scores: Tensor = ((head.queries @ head.keys(states).mT).softmax(-1) @ states * head.outputs).sum(-1) + head.bias
-        return scores
-
     def run() -> None:
         optimizer.zero_grad()
-        scores = logits(tokens, settings.dropout)
+        scores = _plain_logits(network, tokens, settings.dropout)
         nn.functional.binary_cross_entropy_with_logits(scores, marks([note.rows for note in notes], scores)).backward()
         optimizer.step()
 
-    expected = logits(tokens[:1], 0).detach().cpu().numpy()
-    network.train()
+    network, settings, notes = _case(toy, model)
+    tokens = torch.tensor([note.note[0][0] for note in notes], device=best_device())
+    expected = _plain_logits(network, tokens[:1], 0).detach().cpu().numpy()
+    optimizer = torch.optim.AdamW(network.train().parameters(), fused=True)
     return Trial(run, lambda _: expected)
 
-
+# %% ../../nbs/bench/55_word_training.ipynb #858a95bf
 def label_attention(toy: bool, model: str) -> Contest:
     """CAML, MultiResCNN or LAAT."""
     work = f"{entry(model).label}, an update on 8 notes" + " of 1,500 words at 7,942 codes" * (not toy)
-    return Contest(
-        work,
-        {"default precision": partial(_ours, toy, model)},
-        {"plain torch": {"fp32": partial(_plain, toy, model)}},
-        tolerance=0.03,
-    )
+    ours, plain = {"default precision": partial(_ours, toy, model)}, {"fp32": partial(_plain, toy, model)}
+    return Contest(work, ours, {"plain torch": plain}, tolerance=0.03)

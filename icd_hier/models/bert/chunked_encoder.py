@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Pooling', 'BertSettings', 'ChunkedNetwork', 'ChunkedEncoder']
 
-# %% ../../../nbs/models/bert/30_chunked_encoder.ipynb #4da0d4da
+# %% ../../../nbs/models/bert/30_chunked_encoder.ipynb #b336935c
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -24,16 +24,17 @@ from ...core.progress import say
 from ...core.scores import Span
 from ...data.sections import SECTION_NAMES
 from ...kernels.dropout import FastDropout
+from ...kernels.int8 import Int8, quantised, uses_int8
 from .case import keep_case
 from .chunks import Chunker
 from ..classifier.coder import ClassifierSettings
 from ..classifier.network import Note
 from ..pretrained.backbones import load_encoder, load_tokenizer, save_pretrained
-from ..pretrained.encoding import EncoderCache, encode
+from ..pretrained.encoding import EncoderCache, encode, encode_groups
 from ..pretrained.tokens import Tokens
-from ...training.devices import best_device
+from ...training.devices import Precision, best_device
 
-# %% ../../../nbs/models/bert/30_chunked_encoder.ipynb #a87b0e65
+# %% ../../../nbs/models/bert/30_chunked_encoder.ipynb #349df6f0
 @dataclass(frozen=True)
 class BertSettings(ClassifierSettings):
     """A model on a pretrained encoder; `settings.ini` explains each field."""
@@ -43,6 +44,7 @@ class BertSettings(ClassifierSettings):
     chunk_tokens: int
     sections: str
     chunks_per_section: int
+    int8: Int8 = field(default="off", kw_only=True)  # what a model did that was stored without it
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,13 +73,24 @@ def _chosen_sections(task: Task, settings: BertSettings) -> list[str]:
     say(f"  reading {', '.join(chosen) or 'whole notes, as they lack the headings'}")
     return chosen
 
-# %% ../../../nbs/models/bert/30_chunked_encoder.ipynb #690bf360
-def _encode_groups(model: Any, groups: Sequence[Sequence[Tokens]]) -> list[Sequence[Tensor]]:
+# %% ../../../nbs/models/bert/30_chunked_encoder.ipynb #261ef17d
+def _encode_chunks(model: Any, groups: Sequence[Sequence[Tokens]]) -> list[Sequence[Tensor]]:
     chunks = list(chain.from_iterable(groups))
     order = sorted(range(len(chunks)), key=lambda i: len(chunks[i]))
     states = dict(zip(order, encode(model, [chunks[i] for i in order]), strict=True))
     restored = (states[i] for i in range(len(chunks)))
     return [list(islice(restored, len(group))) for group in groups]
+
+# %% ../../../nbs/models/bert/30_chunked_encoder.ipynb #1e01aaca
+_HOLDS_IN_INT8 = {"sentence-transformers/all-MiniLM-L6-v2"}  # docs/performance.md has the measurements
+
+
+def _for_coding(model: Any, settings: BertSettings) -> tuple[Any, Precision]:
+    """`model` or its int8 twin, and the precision to run it in."""
+    measured = settings.freeze_encoder and settings.encoder in _HOLDS_IN_INT8
+    if uses_int8(settings.int8, settings.precision, best_device(), measured):
+        return quantised(model), "fp32"
+    return model, settings.precision
 
 # %% ../../../nbs/models/bert/30_chunked_encoder.ipynb #5b816843
 Pooling = Literal["tokens", "mean", "join"]
@@ -93,7 +106,7 @@ def _pooled(pooling: Pooling, note: Note, states: Sequence[Tensor], most_chunks:
     absent, room = torch.zeros_like(states[0][:1], dtype=torch.float32), most_chunks // len(note)
     return torch.cat([state.mean(0) for part in parts for state in [*part, *[absent] * (room - len(part))]])[None]
 
-# %% ../../../nbs/models/bert/30_chunked_encoder.ipynb #8aae564d
+# %% ../../../nbs/models/bert/30_chunked_encoder.ipynb #4feaf8b4
 class ChunkedNetwork(nn.Module):
     """A pretrained encoder, with its way of cutting and pooling."""
 
@@ -109,21 +122,27 @@ class ChunkedNetwork(nn.Module):
         self.model, self.dropout = model.requires_grad_(not self.is_frozen), FastDropout(settings.dropout)
         self.width = model.config.hidden_size * (chunks if pooling == "join" else 1)
         self.cache: EncoderCache | None = None
+        self.coding: tuple[Any, Precision] = model, settings.precision  # in a tuple, so that torch does not adopt it
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        self.model.train(mode and not self.is_frozen)
+        for model in (self.model, self.coding[0]):
+            model.train(mode and not self.is_frozen)
         return self
 
     def encoded(self, groups: Sequence[Sequence[Tokens]]) -> list[Sequence[Tensor]]:
         """The vectors of each chunk of each group."""
-        return self.cache.batches(groups) if self.cache else _encode_groups(self.model, groups)
+        if self.cache:
+            return self.cache.batches(groups)
+        if torch.is_grad_enabled() or self.model.device.type != "cpu":
+            return _encode_chunks(self.model, groups)
+        return list(encode_groups(self.coding[0], groups, self.coding[1]))
 
     def forward(self, notes: Sequence[Note]) -> list[Tensor]:
         encoded = zip(notes, self.encoded([list(chain.from_iterable(note)) for note in notes]), strict=True)
         return [self.dropout(_pooled(self.pooling, note, states, self.chunker.chunks)) for note, states in encoded]
 
-# %% ../../../nbs/models/bert/30_chunked_encoder.ipynb #61852403
+# %% ../../../nbs/models/bert/30_chunked_encoder.ipynb #07b1d140
 class ChunkedEncoder(ChunkedNetwork):
     """The network as a `NoteEncoder`."""
 
@@ -133,11 +152,20 @@ class ChunkedEncoder(ChunkedNetwork):
         model = load_encoder(settings.encoder, settings.dropout).to(best_device())
         tokenizer = keep_case(load_tokenizer(settings.encoder))
         encoder = cls(model, tokenizer, _chosen_sections(task, settings), pooling, settings)
-        encoder.cache = EncoderCache(model, settings.precision, task.cache) if settings.freeze_encoder else None
+        if settings.freeze_encoder:
+            encoder.cache = EncoderCache(*encoder.settled(settings).coding, task.cache)
         return encoder.eval()
 
+    def settled(self, settings: BertSettings) -> Self:
+        """Itself, made ready to code with weights that will not change again."""
+        self.coding = _for_coding(self.model, settings)
+        return self
+
     def read(self, texts: Sequence[str]) -> list[Note]:
-        return self.chunker.read(texts)
+        notes = self.chunker.read(texts)
+        if self.cache:
+            self.cache.fill([list(chain.from_iterable(note)) for note in notes])
+        return notes
 
     def locate(self, text: str) -> list[Span | None]:
         return self.chunker.locate(text)
@@ -152,4 +180,5 @@ class ChunkedEncoder(ChunkedNetwork):
         """What `save` wrote."""
         model = load_encoder(str(folder.resolve() / "encoder"), settings.dropout, only_safetensors=True)
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        return cls(model, tokenizer, json.loads((folder / "sections.json").read_text()), pooling, settings)
+        names = json.loads((folder / "sections.json").read_text())
+        return cls(model, tokenizer, names, pooling, settings).settled(settings)

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['in_small_passes', 'BertCoder']
 
-# %% ../../../nbs/models/bert/35_coder.ipynb #e75bcc63
+# %% ../../../nbs/models/bert/35_coder.ipynb #ab518a63
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from ...core.coder import Task
 from .chunked_encoder import BertSettings, ChunkedEncoder, Pooling
@@ -25,11 +25,12 @@ def in_small_passes(settings: BertSettings) -> BertSettings:
         return settings
     return replace(settings, batch_tokens=min(settings.batch_tokens or _CPU_PASS, _CPU_PASS))
 
-# %% ../../../nbs/models/bert/35_coder.ipynb #158d33c9
+# %% ../../../nbs/models/bert/35_coder.ipynb #d5a8931c
 class BertCoder(ClassifierCoder):
     """A classifier on the chunked encoder."""
 
     settings_type: ClassVar[type] = BertSettings
+    keeps_notes_apart: ClassVar[bool] = True
 
     @staticmethod
     def pooling(settings: Any) -> Pooling:
@@ -43,6 +44,13 @@ class BertCoder(ClassifierCoder):
     @classmethod
     def saved_encoder(cls, folder: Path, settings: BertSettings) -> ChunkedEncoder:
         return ChunkedEncoder.load(folder, cls.pooling(settings), settings)
+
+    @classmethod
+    def fit(cls, task: Task, settings: Any) -> Self:
+        coder = super().fit(task, settings)
+        encoder: Any = coder.encoder
+        encoder.settled(settings)
+        return coder
 
     def loop_settings(self) -> BertSettings:
         return in_small_passes(self.settings)

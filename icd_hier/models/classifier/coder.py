@@ -68,11 +68,12 @@ class NoteEncoder(Protocol):
     def save(self, folder: Path) -> None:
         """Write its weights and its vocabulary."""
 
-# %% ../../../nbs/models/classifier/30_coder.ipynb #58351f32
+# %% ../../../nbs/models/classifier/30_coder.ipynb #dec12f87
 class Design(ABC):
     """Which encoder and which head."""
 
     settings_type: ClassVar[type]
+    keeps_notes_apart: ClassVar[bool] = False  # its encoder gives a note the very same vectors in any batch
 
     @classmethod
     @abstractmethod
@@ -132,7 +133,7 @@ class Model(Design):
         """From notes' vectors to their logits, for as long as the weights stay as they are."""
         return self.network.head
 
-# %% ../../../nbs/models/classifier/30_coder.ipynb #45c2c0c1
+# %% ../../../nbs/models/classifier/30_coder.ipynb #d6213e1c
 _NOTES_AT_ONCE = 32
 
 
@@ -141,7 +142,8 @@ def _coded(model: Model, notes: Sequence[Note]) -> Iterator[tuple[Array, list[Te
     score, together = model.scorer(), 1 if best_device().type == "cpu" else 16
     for batch in progress(batched(notes, _NOTES_AT_ONCE), "Coding"):
         with reading(model.network.encoder, model.settings.precision):
-            states = [state for some in batched(batch, together) for state in model.encoder(some)]
+            passes = [batch] if together == 1 and model.keeps_notes_apart else batched(batch, together)
+            states = [state for some in passes for state in model.encoder(some)]
             logits = torch.cat([score(some) for some in batched(states, together)])
         yield logits.cpu().double().sigmoid().numpy(), states
 

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['module_file', 'require_coder', 'imported_class', 'class_in_memory', 'trust', 'is_trusted']
 
-# %% ../../nbs/models/15_outside.ipynb #73aac8c8
+# %% ../../nbs/models/15_outside.ipynb #f2ce7f12
 import sys
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import is_dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -50,7 +50,7 @@ def require_coder(kind: Any) -> None:
         f"{kind.__name__}.settings_type must be a dataclass of its settings. It may have no fields.",
     )
 
-# %% ../../nbs/models/15_outside.ipynb #60d2856a
+# %% ../../nbs/models/15_outside.ipynb #eace6176
 def imported_class(name: str) -> Any:
     """The class that `name`, as `module:Class`, stands for. It imports the module, so only the user may supply `name`."""
     module, _, attribute = name.partition(":")
@@ -62,7 +62,8 @@ def imported_class(name: str) -> Any:
     if module not in sys.modules and not module_file(module):
         require(_source_of(name), f"There is no module {module}. Install it, or run this in the folder that holds it.")
         sys.path.append(str(Path.cwd()))
-    found: Any = import_module(module)
+    with redirect_stdout(sys.stderr):  # standard output is for results
+        found: Any = import_module(module)
     for part in attribute.split("."):
         if (found := getattr(found, part, None)) is None:
             raise UserError(f"The module {module} has no class {attribute}. Check its spelling.")

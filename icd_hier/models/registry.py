@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RESERVED', 'Entry', 'admitted', 'found', 'register', 'packed', 'unpack', 'handed_on', 'entry', 'registry']
 
-# %% ../../nbs/models/20_registry.ipynb #6ab14aa3
+# %% ../../nbs/models/20_registry.ipynb #3cb2c058
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from pickle import PicklingError, loads
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -99,7 +100,7 @@ def register(model: str | type) -> str:
             trust(name)
     return name
 
-# %% ../../nbs/models/20_registry.ipynb #ddc0bedf
+# %% ../../nbs/models/20_registry.ipynb #f93d82bf
 def packed(names: Iterable[str]) -> bytes:
     """The outside models among `names`, in a form that `unpack` takes in another process."""
     import cloudpickle
@@ -114,16 +115,14 @@ def packed(names: Iterable[str]) -> bytes:
                 )
             )
         )
-    except TypeError as error:
+    except (TypeError, PicklingError) as error:
         raise UserError(f"{', '.join(classes)} cannot be sent to a worker ({error}). Move it into a module.") from error
 
-# %% ../../nbs/models/20_registry.ipynb #6329e43b
+# %% ../../nbs/models/20_registry.ipynb #c414d3c0
 def _unpacked(parcel: bytes) -> dict[str, Entry]:
-    import pickle
-
-    places, classes = pickle.loads(parcel)
+    places, classes = loads(parcel)
     sys.path += [place for place in places if place not in sys.path]
-    return {name: admitted(name, kind) for name, kind in pickle.loads(classes).items()}
+    return {name: admitted(name, kind) for name, kind in loads(classes).items()}
 
 
 def unpack(parcel: bytes) -> None:

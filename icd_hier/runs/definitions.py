@@ -61,16 +61,18 @@ def _contents(thing: Any) -> list[Any] | None:
             return [thing.func, thing.args, thing.keywords]
     return [thing.__wrapped__] if callable(thing) and hasattr(thing, "__wrapped__") else None
 
-# %% ../../nbs/runs/15_definitions.ipynb #051f34f1
+# %% ../../nbs/runs/15_definitions.ipynb #beba1f50
 def _data_hash(thing: Any) -> str:
     if thing is None or isinstance(thing, str | int | float):
         return repr(thing)
+    if isinstance(thing, set | frozenset):  # whose order differs from process to process
+        return str(sorted(map(_data_hash, thing)))
     try:
         return str(joblib.hash(thing))
     except PicklingError, TypeError, AttributeError:
         return type(thing).__name__
 
-# %% ../../nbs/runs/15_definitions.ipynb #9daaac33
+# %% ../../nbs/runs/15_definitions.ipynb #ace8eba1
 @dataclass
 class _Walk:
     home: str
@@ -93,7 +95,7 @@ class _Walk:
         return [self.describe(type(thing)), _data_hash(thing)] if self.with_data else None
 
     def _definition(self, thing: type | FunctionType) -> Any:
-        module = thing.__module__ if isinstance(thing, type) else thing.__globals__.get("__name__", "")
+        module = thing.__module__ if isinstance(thing, type) else thing.__globals__.get("__name__", "builtins")
         self.modules.add(module)
         if id(thing) in self.seen or module != self.home:
             return [

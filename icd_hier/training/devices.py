@@ -20,13 +20,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .process_group import accelerate_state
 
-# %% ../../nbs/training/20_devices.ipynb #a3fdb441
+# %% ../../nbs/training/20_devices.ipynb #d954d303
 @cache
 def keep_freed_memory() -> None:
     """Tune this process's allocator for tensors that come and go."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-        for option, size in [(trim_threshold, 2**29), (mmap_threshold, 2**25)]:
+        for option, size in [(trim_threshold, 2**31 - 1), (mmap_threshold, 2**25)]:
             ctypes.CDLL(None).mallopt(option, size)
 
 # %% ../../nbs/training/20_devices.ipynb #af59ef5e

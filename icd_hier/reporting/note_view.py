@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Suggestions', 'CODE_STATUSES', 'AUDIT_STATUSES', 'STATUS', 'segments', 'Status', 'status_of', 'any_title', 'card',
-           'coded_by', 'caption', 'first_on_top', 'templates', 'NoteView', 'view', 'notes_page']
+           'coded_by', 'caption', 'first_on_top', 'templates', 'NoteView', 'view']
 
 # %% ../../nbs/reporting/60_note_view.ipynb #4e358964
 from collections import Counter, defaultdict
@@ -136,9 +136,3 @@ class NoteView:
 def view(text: str, suggestions: Suggestions) -> NoteView:
     """Show a note in a notebook, beside the result of `coder.code(text)` or the rows of its audit."""
     return NoteView(text, suggestions)
-
-# %% ../../nbs/reporting/60_note_view.ipynb #92bc1724
-def notes_page(coded: Any) -> Any:
-    from importlib import import_module
-
-    return import_module("icd_hier.reporting.review_page").review_page(coded, kind="code")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['doubt', 'note_record', 'review_page']
 
-# %% ../../nbs/reporting/80_review_page.ipynb #11ed8ccf
+# %% ../../nbs/reporting/80_review_page.ipynb #cd89b963
 import base64
 import hashlib
 import json
@@ -15,7 +15,7 @@ from typing import Any
 from ..core.errors import require_known
 from ..core.files import project_file
 from ..icd.releases import NEWEST, parse_day, release_on, releases
-from .code_list import code_list, packed
+from .code_list import packed_code_list
 from .escaping import for_spreadsheet
 from icd_hier.reporting.note_view import (
     AUDIT_STATUSES,
@@ -56,8 +56,8 @@ def _release_of(entries: Suggestions, about: Mapping[str, str]) -> str:
     named = coded_by(entries)["release"]
     return named if named and named in releases() else release_on(parse_day(about.get("date"))).name
 
-# %% ../../nbs/reporting/80_review_page.ipynb #f7e1a110
-def note_record(note_id: str, text: str, entries: Suggestions, about: Mapping[str, str] = {}) -> dict[str, Any]:
+# %% ../../nbs/reporting/80_review_page.ipynb #9674d4b1
+def note_record(note_id: str, text: str, entries: Suggestions, about: Mapping[str, Any] = {}) -> dict[str, Any]:
     """All that the page knows of a note."""
     shown = _in_shown_order(entries)
     known = {name: str(about[name]) for name in ("patient_id", "date", "split") if about.get(name)}
@@ -69,6 +69,7 @@ def note_record(note_id: str, text: str, entries: Suggestions, about: Mapping[st
         "doubt": round(doubt(entries), 4),
         "pieces": segments(text, shown),
         "cards": [card(entry) | {"rank": entry["rank"]} for entry in shown],
+        "procedures": list(about.get("procedures", [])),  # not reviewed here, but the export must not lose them
         "cells": {name: for_spreadsheet(cell) for name, cell in ({"note_id": str(note_id)} | known).items()},
         "guard": "" if for_spreadsheet(text) == text else "'",
     }
@@ -93,7 +94,7 @@ class _Contents:
         self.releases.add(record["release"])
         return record
 
-# %% ../../nbs/reporting/80_review_page.ipynb #b19c3dde
+# %% ../../nbs/reporting/80_review_page.ipynb #920ca481
 _KINDS = {
     "code": ("Review suggested ICD-10 codes", CODE_STATUSES),
     "audit": ("Review charted ICD-10 codes", AUDIT_STATUSES),
@@ -105,8 +106,8 @@ def review_page(
 ) -> Iterator[str]:
     """The page for the results of `code` or `audit`, in pieces to write as they come, in UTF-8.
 
-    A note is its id, text and entries, and perhaps a dict of `patient_id`, `date` and `split`. An audit's entries
-    are in charted order. `set_aside` holds places and reasons, and is read after the last note.
+    A note is its id, text and entries, and perhaps a dict of `patient_id`, `date`, `split` and `procedures`.
+    An audit's entries are in charted order. `set_aside` holds places and reasons, and is read after the last note.
     """
     require_known("kind", kind, list(_KINDS))
     (title, statuses), contents = _KINDS[kind], _Contents()
@@ -117,7 +118,7 @@ def review_page(
             "fingerprint": contents.hash.hexdigest()[:32],
             "statuses": {name: status._asdict() for name, status in statuses.items()},
             "setAside": list(set_aside),
-            "codeList": packed(code_list(contents.releases)),
+            "codeList": packed_code_list(frozenset(contents.releases)),
         }
 
     parts = {"title": title, "statuses": statuses, "style": style, "script": script, "policy": _policy(style, script)}

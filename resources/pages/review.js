@@ -133,7 +133,7 @@ function exportedTable(done) {
   const rows = done.map((note) => [
     note.cells.note_id,
     note.guard + textOf(note),
-    chartOf(note).join(";"),
+    [...chartOf(note), ...note.procedures].join(";"),
     ...extra.map((name) => note.cells[name] ?? ""),
     "true", // tells the readers that an empty list of codes is a decision
   ]);

@@ -14,9 +14,11 @@ from typing import Any
 from ..core.errors import require, require_known
 from ..core.progress import say
 
-# %% ../../nbs/bench/60_suite.ipynb #d29cd0c1
+# %% ../../nbs/bench/60_suite.ipynb #afe7b021
 BENCHMARKS: dict[str, tuple[str, dict[str, Any]]] = {
     "t5-training": ("t5_training.t5_training", {}),
+    "t5-training-20": ("t5_training.t5_training", {"tokens": 20}),
+    "t5-coding-20": ("t5_coding.t5_coding", {"tokens": 20}),
     "t5-coding-600": ("t5_coding.t5_coding", {"tokens": 600}),
     "t5-coding-2500": ("t5_coding.t5_coding", {"tokens": 2500}),
     "t5-dropout": ("t5_coding.t5_dropout", {}),

@@ -91,11 +91,11 @@ def _launched() -> subprocess.Popen[bytes]:
         creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
     )
 
-# %% ../../nbs/core/35_parallel.ipynb #fc5b9bf5
+# %% ../../nbs/core/35_parallel.ipynb #795b68ac
 class _Worker:
     def __init__(self) -> None:
         self.process, self.writer, self.reader = _launched(), ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self.latest = deque[Future[Outcome]](maxlen=3)
+        self.latest = deque[Future[Outcome]](maxlen=6)
 
     def ask(self, message: Any) -> Future[Outcome]:
         import cloudpickle
@@ -159,8 +159,8 @@ class _Pool:
         self.done += len(batch)
         return answer
 
-# %% ../../nbs/core/35_parallel.ipynb #61da8182
-_AHEAD = 16  # batches for each process
+# %% ../../nbs/core/35_parallel.ipynb #b65bbd3d
+_AHEAD = 32  # batches for each process
 
 
 def _outcomes(pool: _Pool, items: Iterator[Any]) -> Iterator[Outcome]:

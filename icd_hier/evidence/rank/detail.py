@@ -147,7 +147,7 @@ def _inherited(code: Code) -> Keys:
         | (_inherited(parent) if parent else frozenset())
     )
 
-# %% ../../../nbs/evidence/rank/10_detail.ipynb #c4d7e77f
+# %% ../../../nbs/evidence/rank/10_detail.ipynb #5a055648
 _BESIDE_A_SIDE = keys_of("unilateral primary eye ear limb displaced female dominant nondominant")
 
 
@@ -203,7 +203,9 @@ def specify(code: Code, stated: Keys, named: Keys = frozenset()) -> Code:
     if has_seventh_character(code):
         return code
     is_open = not _telling(code[:3]).isdisjoint(stated - claims(code).keys - word_list("weak"))
-    if len(options := leaves(code[:3] if is_open else code)) > 30:
+    if len(options := leaves(code[:3] if is_open else code)) == 1:
+        return options[0]
+    if len(options) > 30:
         options = [leaf for leaf in options if leaf.startswith(code) or not _is_far(leaf, code, stated)]
     return max(options, key=lambda leaf: _fit(leaf, code, stated, named))
 

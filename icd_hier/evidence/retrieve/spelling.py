@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['is_english', 'corrected']
 
-# %% ../../../nbs/evidence/retrieve/40_spelling.ipynb #72307c6c
+# %% ../../../nbs/evidence/retrieve/40_spelling.ipynb #90d48978
+from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from string import ascii_lowercase
@@ -13,10 +14,11 @@ from string import ascii_lowercase
 from ...core.files import cached
 from .lexicon import Lexicon
 from .words import key_of, known_forms
+from ...icd.codes import common_start
 
-# %% ../../../nbs/evidence/retrieve/40_spelling.ipynb #99a929fe
-def _slips(word: str) -> Iterator[str]:
-    for start, rest in ((word[:cut], word[cut:]) for cut in range(1, len(word) + 1)):
+# %% ../../../nbs/evidence/retrieve/40_spelling.ipynb #5a48bfa6
+def _slips(word: str, latest: int) -> Iterator[str]:
+    for start, rest in ((word[:cut], word[cut:]) for cut in range(1, min(latest, len(word)) + 1)):
         yield start + rest[1:]
         yield start + rest[1:2] + rest[:1] + rest[2:]
         for letter in ascii_lowercase:
@@ -39,10 +41,21 @@ def is_english(word: str) -> bool:
     """Whether a general dictionary has `word`."""
     return word in _english()
 
-# %% ../../../nbs/evidence/retrieve/40_spelling.ipynb #edef97ea
+# %% ../../../nbs/evidence/retrieve/40_spelling.ipynb #9ff9c5c1
 @cache
 def _vocabulary() -> frozenset[str]:
     return frozenset(Lexicon().uses) | known_forms()
+
+
+@cache
+def _in_order() -> list[str]:
+    return sorted(_vocabulary())
+
+
+def _right_letters(word: str) -> int:
+    """How many of its first letters some known word starts with. The slip can come no later than just after them."""
+    place = bisect_left(_in_order(), word)
+    return max(len(common_start(word, near)) for near in _in_order()[max(place - 1, 0) : place + 1])
 
 
 @lru_cache(maxsize=100_000)
@@ -53,7 +66,7 @@ def corrected(word: str) -> str:
     known, uses = _vocabulary(), Lexicon().uses
     options = {
         key_of(slip)
-        for slip in _slips(word)
+        for slip in _slips(word, _right_letters(word) + 1)  # one more for the "s" of a plural
         if len(slip) > 5 and (slip in known or (slip[-1] == "s" and slip[:-1] in known))
     }
     return max(sorted(options), key=lambda key: uses.get(key, 0), default="")

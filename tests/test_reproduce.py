@@ -47,6 +47,7 @@ def test_every_exhibit_is_written_and_on_the_page(first):
         f"thesis_{name}.csv" for name in ["loss_alone", "search", "matched_volume", "tradeoff", "error_detection"]
     ]
     expected += ["coder_scores.csv", "coder_hierarchy.csv", "coder_reliability.png", "leaderboard.csv"]
+    expected += ["notebooks/10_data.ipynb"]
     expected += [f"clinicalbert_table_{n}.tex" for n in range(1, 7)] + ["clinicalbert_figure_1.png"]
     expected += [f"evidence_figure_{n}.png" for n in range(1, 5)] + ["evidence_judge.csv", "evidence_same_labels.csv"]
     for name in expected:
@@ -57,7 +58,7 @@ def test_every_exhibit_is_written_and_on_the_page(first):
 
 def test_the_page_opens_with_each_papers_claims(first):
     opening = (first[2] / "index.html").read_text().partition("<nav>")[0]
-    assert opening.count('class="claims"') == 3
+    assert opening.count('class="claims"') == 3 and all(name in opening for name in ["Halmstad", "Verma", "Abu Dayeh"])
     verdicts = re.findall(r'<b class="[\w-]+">(.*?)</b>', opening)
     assert len(verdicts) > 15 and set(verdicts) <= {"held", "not held", "inconclusive", "not testable here"}
 
@@ -73,10 +74,32 @@ def test_a_dry_run_lists_just_the_runs_that_were_trained(first):
     assert {line.split()[2] for line in lines} == {spec.parent.name for spec in shell.folder.glob("runs/*/*/spec.json")}
 
 
+def test_a_model_from_outside_is_compared_with_each_of_ours(first, tmp_path):
+    shell, _, _ = first
+    shutil.copy(ROOT / "examples/my_model.py", shell.folder)
+    runs = shutil.copytree(shell.folder / "runs", tmp_path / "runs")
+    own = ["--only", "leaderboard", "--model", "my_model:BayesCoder", "--out", tmp_path / "out"]
+    [label] = trained(shell(*COMMAND, *own, ICD_HIER_RUNS=str(runs)))
+    board, paired = (pd.read_csv(tmp_path / f"out/{name}.csv") for name in ["leaderboard", "leaderboard_yours"])
+    assert set(paired["Your model"]) == {label} == set(board["Model"]) - set(paired["Against"])
+
+
 def test_a_study_runs_alone_with_plain_papermill(tmp_path):
+    notes = generate_notes(40).drop_duplicates("patient_id")[:12]
+    notes.assign(codes=notes["codes"].map(" ".join))[["note_id", "text", "codes"]].to_csv(tmp_path / "notes.csv")
+    notes[["note_id"]].assign(split=["train"] * 3 + ["val"] * 4 + ["test"] * 5).to_csv(tmp_path / "split.csv")
+    given = {"corpus": "notes.csv", "split": "split.csv", "profile": "test", "overrides": "epochs=1 prefix='A b:'"}
     command = [Path(sys.executable).with_name("papermill"), ROOT / "nbs/studies/10_data.ipynb", "executed.ipynb"]
-    subprocess.run([*command, "-p", "profile", "test"], cwd=tmp_path, check=True, capture_output=True)
-    assert (tmp_path / "results/synthetic-test/thesis_table_2.csv").exists()
+    command += [part for name, value in given.items() for part in ["-p", name, value]]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    assert "3 / 4 / 5" in (tmp_path / "results/notes-test/thesis_table_2.csv").read_text()
+
+
+def test_each_study_says_what_it_costs_and_links_to_the_next():
+    studies = sorted(ROOT.glob("nbs/studies/*.ipynb"))
+    for study, following in zip(studies, [*(path.name for path in studies[1:]), "../index.ipynb"], strict=True):
+        opening, *_, closing = ("".join(cell["source"]) for cell in json.loads(study.read_text())["cells"])
+        assert re.search(r"downloads .* takes .*\d+ (seconds|minutes?)", opening) and f"]({following})" in closing
 
 
 def test_no_text_or_id_leaves_the_runs(first):
@@ -116,7 +139,7 @@ def test_only_a_change_to_a_models_code_retrains_it(first, tmp_path):
         file.write_text(file.read_text().replace(old, new))
         return trained(shell(*COMMAND, "--only", "distance_loss", "--out", tmp_path / "out", PYTHONPATH=str(tmp_path)))
 
-    assert after_editing("reporting/style.py", "#D55E00", "#AA0000") == []
+    assert after_editing("experiments/arms.py", "#D55E00", "#AA0000") == []
     retrained = after_editing("icd/loss.py", "clamp(min=-30)", "clamp(min=-31)")
     assert len(retrained) == 4 and "T5" not in retrained
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['colour', 'mean_over_seeds', 'Arm']
 
-# %% ../../nbs/experiments/10_arms.ipynb #91819e3e
+# %% ../../nbs/experiments/10_arms.ipynb #b5659c9e
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
@@ -18,6 +18,7 @@ from ..core.scores import Code, Scores
 from ..core.settings import Profile, filled
 from ..data.corpus import Corpus
 from ..data.labels import LabelSettings, LabelSpace
+from ..evaluation.benchmark import by_probability
 from ..evaluation.bootstrap import Bootstrap, Estimate, over_seeds
 from ..evaluation.counts import count_errors
 from ..evaluation.decisions import Decision, DecisionSettings
@@ -69,7 +70,7 @@ def _assigned(scores: Scores, decision: Decision, threshold: float | None) -> li
         scores, decision = replace(scores, written=None), replace(decision, threshold=threshold)
     return scores.lists(decision.assigned(scores))
 
-# %% ../../nbs/experiments/10_arms.ipynb #cc860528
+# %% ../../nbs/experiments/10_arms.ipynb #f677f742
 @dataclass(frozen=True, eq=False)
 class Arm:
     """The runs of one model with one set of settings, a run for each seed."""
@@ -125,7 +126,9 @@ class Arm:
         self, split: str = "test", thresholds: Sequence[float] | None = None, hierarchy: Hierarchy = "prefix"
     ) -> dict[str, Estimate]:
         """Every metric, over the seeds."""
-        pairs = zip(self.predictions(split, thresholds), (run.scores(split).lists() for run in self.runs), strict=True)
+        pairs = zip(
+            self.predictions(split, thresholds), (by_probability(run.scores(split)) for run in self.runs), strict=True
+        )
         return mean_over_seeds([measure(self.gold(split), *pair, self.bootstrap(split), hierarchy) for pair in pairs])
 
     @cached_property

@@ -18,7 +18,7 @@ from conftest import ROOT
 from openpyxl import Workbook
 from typer.testing import CliRunner
 
-from icd_hier import evaluate, load_coder, load_corpus
+from icd_hier import audit_corpus, evaluate, load_coder, load_corpus
 from icd_hier.app.inputs import read_inputs
 from icd_hier.cli.main import app
 from icd_hier.core.errors import UserError
@@ -100,6 +100,12 @@ def test_two_tables_are_never_matched_by_row_number(save):
 @pytest.mark.parametrize("name", ["encounter_id", "HADM_ID", "EncounterID", "Visit Number", "CSN", "document_id"])
 def test_the_usual_names_of_an_id_are_known(save, name):
     assert texts(save(f"{name},text\nB7,Gout.\nA1,Asthma.\n")) == {"B7": "Gout.", "A1": "Asthma."}
+
+
+def test_null_is_nobodys_id(save):
+    assert load_corpus(save("id,mrn,text,codes\na,NULL,x,I10\nb,NULL,y,I10\n")).summary()["patients"] == 2
+    with pytest.raises(UserError, match="has no note_id"):
+        texts(save("hadm_id,text\nNULL,Gout.\nNULL,Asthma.\n"))
 
 
 def test_numbering_the_notes_is_said_aloud(save):
@@ -353,6 +359,9 @@ def test_a_dataframe_is_taken_wherever_notes_are():
     assert charts(frame) == {"7": ["M10.9"], "8": ["I10"]}
     assert [[one["code"] for one in codes] for codes in load_coder().code(frame)] == [["M10.9"], ["I10"]]
     assert evaluate(frame, frame[::-1], resamples=0)["micro_f1"] == 1
+    assert "M10.9" in repr(load_coder().explain(frame[:1]))
+    audit_corpus(frame, "audited")
+    assert "M10.9" in Path("audited/verdicts.jsonl").read_text()
 
 
 def test_the_review_pages_table_comes_back_as_it_was():

@@ -54,8 +54,9 @@ def test_an_old_note_can_get_a_code_that_has_since_been_deleted():
 @pytest.mark.parametrize("day", ["03/04/2021", "25/03/2021", "2021-02-30", "2012-06-07"])
 def test_a_bad_date_names_its_row_and_is_not_quoted(icd_hier, command, day):
     write_visits(icd_hier, "2021-01-01", day)
-    result = icd_hier(command, "visits.csv", "--date-column", "Seen", status=2)
-    assert "row 3 of visits.csv" in result.stderr and day not in result.stderr and not result.stdout
+    result = icd_hier(command, "visits.csv", "--date-column", "Seen", "--format", "jsonl", status=2)
+    assert "row 3 of visits.csv" in result.stderr and day not in result.stderr
+    assert [line["note_id"] for line in lines_of(result)] == ["1"]
 
 
 def test_an_audit_is_by_the_codes_of_each_day(icd_hier):
@@ -88,7 +89,7 @@ def test_a_sites_terms_add_and_forbid_codes(icd_hier):
 @pytest.mark.parametrize("layout", ["table", "html"])
 def test_a_person_sees_the_rules_the_release_and_the_first_code_on_top(icd_hier, layout):
     page = icd_hier("code", "-", "--format", layout, "--date", "2024-01-01", stdin=KIDNEY).stdout
-    page = page.rpartition("<ol>")[2] + page if layout == "html" else page
+    page = page.partition('"caption"')[2] if layout == "html" else page
     assert "outpatient rules, FY2024" in page and "I.C.9.a.2" in page
     assert page.index("I12.9") < page.index("first") < page.index("N18.31")
 

@@ -77,7 +77,7 @@ def _chart_text(parts: _Parts) -> list[str]:
     texts = (lines[0] if len({*lines} - {""}) == 1 and lines[0] else joined_lines(lines) for lines in notes)
     return [text for text in dict.fromkeys(texts) if text.strip()]
 
-# %% ../../nbs/data/34_charts.ipynb #75def495
+# %% ../../nbs/data/34_charts.ipynb #f7f30b33
 def _chart(rows: Iterable[Row], name: str) -> tuple[list[Row], int]:
     """A chart's rows, and the number of its notes."""
     kept, parts, size, patient = list[Row](), dict[str, dict[int, str]](), 0, ""
@@ -94,6 +94,7 @@ def _chart(rows: Iterable[Row], name: str) -> tuple[list[Row], int]:
         kept.append((number, cells | {"text": ""}))
     texts, days = _chart_text(parts), [key for key in ("date", "split_date") if key in kept[0][1]]
     shared = {key: max(cells.get(key, "") for _, cells in kept) for key in days} | {"patient_id": patient}
+    shared |= {"evidence": None} if len(texts) > 1 else {}  # its offsets were into one note
     kept[0][1]["text"] = "\n\n".join(texts)
     return [(number, cells | shared) for number, cells in kept], len(texts)
 

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['codes_in', 'other_system']
 
-# %% ../../nbs/data/32_code_cells.ipynb #14bcacbb
+# %% ../../nbs/data/32_code_cells.ipynb #9bde6f21
 import re
 from collections.abc import Collection
 from functools import cache
 
 from ..core.errors import UserError
 from ..core.scores import Code
-from .tables import as_text
+from .tables import as_text, is_null
 from ..icd.catalogue import catalogue
 from ..icd.codes import kind_of, parse_code, split_codes
 
@@ -52,20 +52,19 @@ def _titled_code(entry: str) -> str | None:
                 return code
     return None
 
-# %% ../../nbs/data/32_code_cells.ipynb #fe41fbf3
-_EMPTY = {"null", "none", "nan", "na", "n/a", "#n/a", "\\n", "-"}
+# %% ../../nbs/data/32_code_cells.ipynb #e3970012
 _LONGEST_ENTRY = 400  # characters; more than any official title
 
 
 def _written_codes(text: str) -> list[str]:
-    words = [word for word in split_codes(text) if word.lower() not in _EMPTY or (word == "-" and text != "-")]
+    words = [word for word in split_codes(text) if not is_null(word) and text != "-"]
     if "unknown" not in map(kind_of, words):
         return words
     entries = _BETWEEN.split(text[1:-1] if text[0] + text[-1] in ("[]", "{}") else text)
     written = []
     for entry in (entry.strip(" \t\r'\"") for entry in entries):
         code = _titled_code(entry) if len(entry) <= _LONGEST_ENTRY else None
-        written += [code] if code else [] if entry.lower() in _EMPTY else split_codes(entry)
+        written += [code] if code else [] if entry == "-" or is_null(entry) else split_codes(entry)
     return written
 
 # %% ../../nbs/data/32_code_cells.ipynb #1848bdf9

@@ -44,10 +44,11 @@ def encoding_of(sample: bytes, named: str = "") -> str:
     whole = sample + bytes(-len(sample) % 4)  # a sample of UTF-16 may end in half a line feed
     return UnicodeDammit(whole, user_encodings=["utf-8", "windows-1252", "latin-1"]).original_encoding or "utf-8"
 
-# %% ../../nbs/data/16_decoding.ipynb #0b9d3b4e
+# %% ../../nbs/data/16_decoding.ipynb #40124d26
 def not_text(place: str, encoding: str) -> UserError:
     """The error for bytes that `encoding` cannot read."""
-    return UserError(f"{place} is not {encoding.upper()} text. Save it as UTF-8, or name its encoding with --encoding.")
+    cure = "Save it as UTF-8, or name its encoding with --encoding."
+    return UserError(f"{place} is not {encoding.upper()} text, or holds a zero byte. {cure}")
 
 
 def decoded(data: bytes, place: str, encoding: str = "") -> str:

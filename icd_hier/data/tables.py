@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Row', 'TABLE_SUFFIXES', 'MAX_NOTE_CHARACTERS', 'LONGEST_LINE', 'PAST_THE_LIMIT', 'FAULT', 'Needs', 'FROM_FHIR',
-           'table_format', 'table_name', 'column_key', 'as_text', 'reject', 'good_rows', 'report', 'starts_a_table',
-           'all_rows', 'read_rows']
+           'table_format', 'table_name', 'column_key', 'as_text', 'is_null', 'reject', 'good_rows', 'report',
+           'starts_a_table', 'all_rows', 'read_rows']
 
 # %% ../../nbs/data/20_tables.ipynb #97182c63
 import csv
@@ -60,6 +60,11 @@ def as_text(cell: object) -> str:
     if isinstance(cell, float):
         return "" if cell != cell else str(int(cell)) if cell.is_integer() else str(cell)
     return "" if cell is None else (decoded(cell, "A cell") if isinstance(cell, bytes) else str(cell)).strip()
+
+# %% ../../nbs/data/20_tables.ipynb #32e216d5
+def is_null(cell: object) -> bool:
+    """Whether a cell is a program's word for a missing value."""
+    return isinstance(cell, str) and cell.strip().lower() in ("null", "none", "nan", "nat", "na", "n/a", "#n/a", "\\n")
 
 # %% ../../nbs/data/20_tables.ipynb #77115453
 _GUARDED = re.compile(r"'+(?:\s*[=+\-@]|[\t\r])")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['named_rows', 'read_notes']
 
-# %% ../../nbs/data/35_user_table.ipynb #2853983b
+# %% ../../nbs/data/35_user_table.ipynb #ac96c4dd
 import json
 import re
 from collections import Counter
@@ -31,6 +31,7 @@ from icd_hier.data.tables import (
     as_text,
     column_key,
     good_rows,
+    is_null,
     reject,
     report,
     table_name,
@@ -98,10 +99,10 @@ def _identity(cells: dict[str, Any], found: dict[str, str], count: int, place: s
         identity["line"] = int(line)
     return identity
 
-# %% ../../nbs/data/35_user_table.ipynb #2d52ac21
+# %% ../../nbs/data/35_user_table.ipynb #b8821349
 def _check_ids(row: dict[str, Any], found: dict[str, str], unused: list[str], columns: Columns, name: str) -> None:
     has_id = "note_id" in found or "encounter" in found
-    if "text" in found and as_text(row.get(found.get("line", FAULT))).isdecimal():
+    if "text" in found and as_text(row.get(found.get("line", FAULT))).removesuffix(".0").isdecimal():
         is_guess = found.get("note_id") in ENCOUNTER_NAMES and columns.note_id == Columns.note_id
         require(
             has_id and not (is_guess and any(re.search("note.*id", key) for key in unused)),
@@ -144,7 +145,7 @@ def _codes_cell(row: dict[str, Any], keys: list[str]) -> Any:
     lists = (cell if isinstance(cell, Collection) and not isinstance(cell, str | bytes) else [cell] for cell in cells)
     return cells[0] if len(cells) == 1 else list(chain.from_iterable(lists))
 
-# %% ../../nbs/data/35_user_table.ipynb #440de4ee
+# %% ../../nbs/data/35_user_table.ipynb #b119ea18
 def _renamed(table: Table, columns: Columns, needed: Sequence[str], keep: Sequence[str]) -> Iterator[Row]:
     name, read_date, plans = table_name(table), _date_reader(table, columns), dict[tuple[str, ...], _Plan]()
     needs = needs_of(columns, *needed) + [[column_key(other)] for other in keep]
@@ -152,7 +153,7 @@ def _renamed(table: Table, columns: Columns, needed: Sequence[str], keep: Sequen
         if (keys := tuple(row)) not in plans:
             plans[keys] = _plan(row, columns, needed, name)
         (found, codes, suspects), place = plans[keys], f"Row {number} of {name}"
-        cells = {ours: row[key] for ours, key in found.items()}
+        cells = {ours: "" if ours != "text" and is_null(row[key]) else row[key] for ours, key in found.items()}
         try:
             cells |= _identity(cells, found, count, place)
             require(FAULT not in row, "")

@@ -76,6 +76,7 @@ def test_a_class_has_the_same_hash_in_every_process():
     assert len({subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12"}) == 1
 
 
-def test_the_default_coder_does_not_wait_for_pydantic(icd_hier):
-    imports = icd_hier("code", ROOT / "examples/note.txt", PYTHONPROFILEIMPORTTIME="1").stderr
-    assert "icd_hier.core.settings" in imports and "pydantic" not in imports
+def test_the_default_coder_does_not_wait_for_pydantic():
+    """In Python. On the command line, typer imports it to read the options."""
+    probe = "import sys, icd_hier; print(len(icd_hier.load_coder().code('Asthma.')), 'pydantic' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "1 False\n"

@@ -60,7 +60,7 @@ def _from_text(key: str, text: str, hint: Any) -> Any:
         return validated(key, text, hint)
     return validated(key, _parsed(text), hint)
 
-# %% ../../nbs/core/40_settings.ipynb #14b7ba7d
+# %% ../../nbs/core/40_settings.ipynb #d38bf568
 _RANGES: dict[str, dict[str, Any]] = {
     "dropout": {"lt": 1},
     "review_uncertainty": {"le": 1},
@@ -75,7 +75,7 @@ def _type_like(key: str, default: Any) -> Any:
     if isinstance(default, list):
         return Annotated[list[_type_like(key, default[0])], Field(min_length=1)]  # type: ignore[misc]
     if type(default) in (int, float):
-        return Annotated[type(default), Field(**{"ge": 0, "allow_inf_nan": False} | _RANGES.get(key, {}))]
+        return Annotated[type(default), Field(ge=0, allow_inf_nan=False), Field(**_RANGES.get(key, {}))]
     return type(default)
 
 # %% ../../nbs/core/40_settings.ipynb #77f12802

@@ -135,7 +135,7 @@ def _save(model: TrainedCoder, folder: Path) -> None:
     record |= {name: asdict(getattr(model, name)) for name in ["settings", "labels", "decision", "hierarchy"]}
     write_folder(folder, model.coder.save, record, VERSION if isinstance(model.coder, EvidenceCoder) else 1)
 
-# %% ../../nbs/models/30_trained.ipynb #c1f74428
+# %% ../../nbs/models/30_trained.ipynb #8ec3bc91
 @dataclass(frozen=True, repr=False)
 class TrainedCoder:
     """Assigns codes to notes."""
@@ -155,10 +155,10 @@ class TrainedCoder:
         return f"<{entry(self.name).label}: {len(self.labels.codes):,} codes, trained on {self.trained_on['name']}>"
 
     @overload
-    def code(self, notes: str, *options: Any, **named: Any) -> Suggestions: ...  # type: ignore[overload-overlap]
+    def code(self, notes: str, *options: Any, **named: Any) -> Suggestions: ...
     @overload
     def code(self, notes: Iterable[str] | DataFrame, *options: Any, **named: Any) -> list[Suggestions]: ...
-    def code(  # type: ignore[misc]
+    def code(
         self, notes: Any, top: int | None = None, passes: int = 0, hierarchical: bool = False,
         *, practice: str | None = None, date: Days = None, terms: Terms = None,
     ) -> Any:  # fmt: skip

@@ -34,9 +34,10 @@ from ..icd.releases import parse_day, release_on
 from ..models.trained import load_coder
 from ..runs.audits import resumable_verdicts
 
-# %% ../../nbs/app/55_audit.ipynb #3dc9fd8a
-def _abouts(corpus: Corpus) -> Iterator[dict[str, str]]:
-    names = [name for name in ["patient_id", "date", *["split"] * corpus.split_given] if name in corpus.notes]
+# %% ../../nbs/app/55_audit.ipynb #0e57c658
+def _abouts(corpus: Corpus) -> Iterator[dict[str, Any]]:
+    known = ["patient_id", "date", "procedures", *["split"] * corpus.split_given]
+    names = [name for name in known if name in corpus.notes]
     for note_id, *cells in corpus.notes[["note_id", *names]].itertuples(index=False):
         yield {name: cell for name, cell in zip(names, cells, strict=True) if cell and cell != f"note {note_id}"}
 
@@ -75,13 +76,14 @@ class Audit:
         """Write an .xlsx, .csv, .jsonl or .html file, as the command does."""
         write_audit(self, Destination.checked(None, Path(file)))
 
-# %% ../../nbs/app/55_audit.ipynb #51aa0bac
+# %% ../../nbs/app/55_audit.ipynb #5464e833
 def write_audit(audit: Audit, destination: Destination, set_aside: Sequence[tuple[str, str]] = ()) -> None:
-    """Write the verdicts, with the rows that were `set_aside` and a count of whatever else was left out."""
+    """Write the verdicts, with the rows that were `set_aside` and a count of the other notes that were left out."""
     others = audit.others or [{}] * len(audit.corpus)
     parts = zip(audit.notes(destination.layout == "table"), _abouts(audit.corpus), others, strict=True)
     notes = (Reported(*note, about, own) for note, about, own in parts)
-    counted = [(f"{count:,} in all", what) for what, count in audit.corpus.set_aside.items()]
+    tallies = audit.corpus.set_aside.items()
+    counted = [(what.capitalize(), f"{count:,} left out.") for what, count in tallies if what.startswith("notes ")]
     destination.write(Report("audit", notes, list(others[0]), [*set_aside, *counted]))
 
 # %% ../../nbs/app/55_audit.ipynb #eb1a2e8b

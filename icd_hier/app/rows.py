@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 from ..data.sections import sentences
 from ..reporting.note_view import any_title, coded_by
 
-# %% ../../nbs/app/43_rows.ipynb #d7e3cca4
+# %% ../../nbs/app/43_rows.ipynb #3848cfa3
 type Entry = dict[str, Any]
 
 
@@ -24,7 +24,7 @@ class Reported(NamedTuple):
     note_id: str
     text: str
     entries: list[Entry]
-    about: Mapping[str, str] = {}  # its patient_id, date and split, where known
+    about: Mapping[str, Any] = {}  # its patient_id, date, split and procedures, where known
     others: Mapping[str, str] = {}  # the user's own columns
 
 # %% ../../nbs/app/43_rows.ipynb #eeae18cc

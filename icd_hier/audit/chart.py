@@ -22,12 +22,12 @@ from ..icd.catalogue import nearest_listed
 from ..icd.releases import Release
 from ..icd.rules import conflict
 
-# %% ../../nbs/audit/35_chart.ipynb #8c947958
+# %% ../../nbs/audit/35_chart.ipynb #4ae0a0f4
 def overruled(verdict: Verdict, rule: str, instead: Code = "", replacement: Code | None = None) -> Verdict:
     """`verdict`, on a code that cannot stand. What it says of the evidence does not change."""
     return replace(verdict, reason=reason_of(rule, instead), replacement=replacement, rule=rule, stands=False)
 
-
+# %% ../../nbs/audit/35_chart.ipynb #366704cd
 def in_force(verdict: Verdict, release: Release) -> Verdict:
     """`verdict`, with neither its code nor its replacement passed unless `release` bills it."""
     verdict = replace(verdict, release=release.name)
@@ -39,7 +39,7 @@ def in_force(verdict: Verdict, release: Release) -> Verdict:
     equivalents = release.equivalents(verdict.code) if verdict.supported else []
     return overruled(verdict, "release", replacement=equivalents[0] if len(equivalents) == 1 else None)
 
-# %% ../../nbs/audit/35_chart.ipynb #6b303963
+# %% ../../nbs/audit/35_chart.ipynb #7fbaf298
 def _finding(grounds: Grounds, verdict: Verdict) -> Finding | None:
     if not verdict.evidence or not (code := nearest_listed(verdict.code)):
         return None
@@ -49,7 +49,19 @@ def _finding(grounds: Grounds, verdict: Verdict) -> Finding | None:
     places = passage_places(passage, verdict.evidence[0]) or (0,)
     return Finding(code, Mention(code, "chart", code, passage, places, keys), keys, "diagnosis")
 
+# %% ../../nbs/audit/35_chart.ipynb #62cf48c2
+def _as_ruled(verdict: Verdict, finding: Finding | None, ruled: dict[Code, Finding], release: Release) -> Verdict:
+    if not finding or not ruled[finding.code].barred_by:
+        return verdict
+    heir = finding.instead
+    for _ in ruled:  # no chain is longer than this
+        heir = ruled[heir].instead if heir in ruled and ruled[heir].instead else heir
+    equivalents = release.equivalents(heir) if finding.barred_by != "integral symptom" else []
+    if verdict.code in equivalents:
+        return verdict
+    return overruled(verdict, finding.barred_by, finding.instead, next(iter(equivalents), None))
 
+# %% ../../nbs/audit/35_chart.ipynb #0dacb780
 _CHART_STEPS = {"named_pairs", "with_convention", "diabetes", "hypertension", "hiv", "integral_symptoms"}
 
 
@@ -58,53 +70,37 @@ def _by_the_steps(grounds: Grounds, verdicts: Sequence[Verdict], findings: dict[
     for step in STEPS:
         if step.__name__ in _CHART_STEPS:
             step(case)
-    barred = {f.code: f for f in case.findings if f.barred_by} | {f.code: f for f in case.findings if not f.barred_by}
+    ruled = {f.code: f for f in case.findings if f.barred_by} | {f.code: f for f in case.findings if not f.barred_by}
+    return [_as_ruled(verdict, findings.get(verdict.code), ruled, grounds.release) for verdict in verdicts]
 
-    def checked(verdict: Verdict) -> Verdict:
-        if not (finding := findings.get(verdict.code)) or not barred[finding.code].barred_by:
-            return verdict
-        heir = finding.instead
-        for _ in barred:  # a combination may itself be combined
-            heir = barred[heir].instead if heir in barred and barred[heir].instead else heir
-        equivalents = grounds.release.equivalents(heir) if finding.barred_by != "integral symptom" else []
-        if verdict.code in equivalents:
-            return verdict
-        return overruled(verdict, finding.barred_by, finding.instead, next(iter(equivalents), None))
+# %% ../../nbs/audit/35_chart.ipynb #65e19688
+def _clash(grounds: Grounds, findings: dict[Code, Finding], first: Code, second: Code) -> bool:
+    if first == second or not conflict(first, second):
+        return False
+    are_known = first in findings and second in findings
+    return not (are_known and may_stand_together(grounds.case, findings[first], findings[second]))
 
-    return list(map(checked, verdicts))
+# %% ../../nbs/audit/35_chart.ipynb #bef4f387
+def _merit(grounds: Grounds, verdict: Verdict) -> tuple[bool, bool, float, bool, float]:
+    code, chance = verdict.code, grounds.chances.get(verdict.code, 0)
+    return bool(verdict.supported), code in grounds.assigned, chance, code[0] not in "RZ", verdict.support or 0
 
-# %% ../../nbs/audit/35_chart.ipynb #a0d2a3ea
+# %% ../../nbs/audit/35_chart.ipynb #192eba44
 def _exclusions(grounds: Grounds, verdicts: Sequence[Verdict], findings: dict[Code, Finding]) -> list[Verdict]:
-    def merit(verdict: Verdict) -> tuple[bool, bool, float, bool, float]:
-        chance = grounds.chances.get(verdict.code, 0)
-        return (
-            bool(verdict.supported),
-            verdict.code in grounds.assigned,
-            chance,
-            verdict.code[0] not in "RZ",
-            verdict.support or 0,
-        )
-
-    def clash(first: Code, second: Code) -> bool:
-        are_known = first in findings and second in findings
-        return conflict(first, second) and not (
-            are_known and may_stand_together(grounds.case, findings[first], findings[second])
-        )
-
     kept, changed = list[Code](), dict[Code, Verdict]()
-    for verdict in sorted((v for v in verdicts if v.stands and stem_of(v.code)), key=merit, reverse=True):
-        winner = next((other for other in kept if other != verdict.code and clash(verdict.code, other)), None)
+    standing = (verdict for verdict in verdicts if verdict.stands and stem_of(verdict.code))
+    for verdict in sorted(standing, key=lambda verdict: _merit(grounds, verdict), reverse=True):
+        winner = next((other for other in kept if _clash(grounds, findings, verdict.code, other)), None)
         if winner and verdict.supported is not False:
             changed[verdict.code] = overruled(verdict, "excludes1", winner)
         elif winner and not verdict.rule:
-            changed[verdict.code] = replace(
-                verdict, reason=f"{verdict.reason} {reason_of('excludes1', winner)}", rule="excludes1"
-            )
+            reason = f"{verdict.reason} {reason_of('excludes1', winner)}"
+            changed[verdict.code] = replace(verdict, reason=reason, rule="excludes1")
         elif verdict.supported:
             kept.append(verdict.code)
     return [changed.get(verdict.code, verdict) for verdict in verdicts]
 
-
+# %% ../../nbs/audit/35_chart.ipynb #bc6a1379
 def over_the_chart(grounds: Grounds, verdicts: Sequence[Verdict]) -> list[Verdict]:
     """The verdicts on a note's codes, once those are read together."""
     verdicts = [in_force(verdict, grounds.release) for verdict in verdicts]

@@ -19,51 +19,55 @@ from ..data.corpus import SPLITS, Corpus
 from ..data.sections import sentences
 from ..icd.rules import billable_siblings
 
-# %% ../../nbs/audit/15_noise.ipynb #62f03e06
-def _deleted(note: Any, rng: random.Random) -> tuple[str, list[Code]]:
-    """The text without one code's sentences, if it has a code that shares them with no other; and that code."""
+# %% ../../nbs/audit/15_noise.ipynb #82d5dcdd
+def _removable(note: Any) -> dict[Code, set[tuple[int, int]]]:
+    """The sentences of each code that shares them with no other."""
     bounds, used = list(sentences(note.text, 0, len(note.text))), dict[Code, set[tuple[int, int]]]()
     for mention in getattr(note, "evidence", []):
-        used.setdefault(mention["code"], set()).update(
-            (a, b) for a, b in bounds for start, end in mention["spans"] if a < end and start < b
-        )
-    alone = [
-        code
-        for code in note.codes
-        if used.get(code) and not any(used[code] & used[other] for other in used if other != code)
-    ]
-    if not alone or rng.random() < 0.5:
+        own = ((a, b) for a, b in bounds for start, end in mention["spans"] if a < end and start < b)
+        used.setdefault(mention["code"], set()).update(own)
+    marked = (code for code in note.codes if used.get(code))
+    return {code: used[code] for code in marked if not any(used[code] & used[other] for other in used if other != code)}
+
+# %% ../../nbs/audit/15_noise.ipynb #3ac5825a
+def _deleted(note: Any, rng: random.Random) -> tuple[str, list[Code]]:
+    """Half of the time, the text without one code's sentences, and that code."""
+    if not (removable := _removable(note)) or rng.random() < 0.5:
         return note.text, []
-    text, code = note.text, rng.choice(alone)
-    for start, end in used[code]:
-        text = text[:start] + " " * (end - start) + text[end:]  # so that other offsets hold
+    text, code = note.text, rng.choice(list(removable))
+    for start, end in removable[code]:
+        text = text[:start] + " " * (end - start) + text[end:]
     return text, [code]
 
+# %% ../../nbs/audit/15_noise.ipynb #2245427b
+type _Key = dict[Code, tuple[str, Code | None]]
 
-def _spoiled(note: Any, pool: Sequence[Code], rng: random.Random) -> tuple[str, dict[Code, tuple[str, Code | None]]]:
-    """A note's text, and each charted code with its kind and the true code behind it."""
-    text, deleted = _deleted(note, rng)
-    chart: dict[Code, tuple[str, Code | None]] = {}
+
+def _own_codes(note: Any, deleted: Sequence[Code], rng: random.Random) -> _Key:
+    chart: _Key = {}
     for code in note.codes:
-        siblings = [
-            other
-            for other in billable_siblings(code)
-            if other not in note.codes and other not in chart and not other.startswith(code)
-        ]
+        free = (other for other in billable_siblings(code) if other not in note.codes and other not in chart)
+        siblings = [other for other in free if not other.startswith(code)]
         if code in deleted or code in getattr(note, "unsupported", []):
             chart[code] = ("deleted" if code in deleted else "unmentioned", None)
         elif siblings and rng.random() < 0.1:
             chart[rng.choice(siblings)] = ("swapped", code)
         else:
             chart[code] = ("true", code)
-    decoys = getattr(note, "decoys", [])
+    return chart
+
+# %% ../../nbs/audit/15_noise.ipynb #96e5e611
+def _spoiled(note: Any, pool: Sequence[Code], rng: random.Random) -> tuple[str, _Key]:
+    """A note's text, and each charted code with its kind and the true code behind it."""
+    text, deleted = _deleted(note, rng)
+    chart, decoys = _own_codes(note, deleted, rng), getattr(note, "decoys", [])
     added = [(code, kind) for code, kind in zip(decoys, ["denied", "family"], strict=False) if rng.random() < 0.25]
     foreign = [code for code in rng.choices(pool, k=50) if code not in decoys and code not in note.codes]
     for code, kind in added + [(code, "foreign") for code in foreign[: max(len(note.codes) // 4, 1)]]:
         chart.setdefault(code, (kind, None))
-    return text, dict(rng.sample(list(chart.items()), len(chart)))  # or the order would give them away
+    return text, dict(rng.sample(list(chart.items()), len(chart)))
 
-
+# %% ../../nbs/audit/15_noise.ipynb #7d1e975e
 def plant_noise(corpus: Corpus, seed: int = 0) -> tuple[Corpus, pd.DataFrame]:
     """The spoiled corpus; and a row for each of its codes, with the `note`'s place, its `kind` and the `truth`."""
     rng, pool = random.Random(seed), list(chain.from_iterable(corpus.notes["codes"]))

@@ -26,7 +26,7 @@ from ..evidence.rules.reporting import counterpart
 from ..icd.catalogue import nearest_listed
 from ..icd.rules import calls_for, conflict
 
-# %% ../../nbs/audit/30_objections.ipynb #515bf543
+# %% ../../nbs/audit/30_objections.ipynb #cf0aa7e2
 _REACH = 40
 
 
@@ -45,7 +45,7 @@ def with_cue(passage: Passage, span: Span) -> Span:
         high += 1
     return Span(min(span.start, tokens[low].start), max(span.end, tokens[high].end))
 
-
+# %% ../../nbs/audit/30_objections.ipynb #1f706f85
 def quotes(findings: Iterable[Finding]) -> list[Span]:
     """Up to three places, which do not overlap."""
     spans = list[Span]()
@@ -62,7 +62,7 @@ def quotes(findings: Iterable[Finding]) -> list[Span]:
 def _is_cued(finding: Finding) -> bool:
     return finding.mention.context != "affirmed" or "history" in (finding.barred_by, *finding.rules)
 
-# %% ../../nbs/audit/30_objections.ipynb #c6d855b7
+# %% ../../nbs/audit/30_objections.ipynb #e26991d6
 _DOUBTS = ("history", "uncertain", "final diagnosis", "status", "stroke sequela")
 
 
@@ -76,14 +76,14 @@ def _absence(finding: Finding) -> str:
     is_elsewhere = finding.barred_by == "section"
     return {"family history": "family", "allergies": "allergy"}.get(finding.standing, "") if is_elsewhere else ""
 
-
+# %% ../../nbs/audit/30_objections.ipynb #a7334f5d
 def _stands(grounds: Grounds, finding: Finding) -> bool:
     if finding.barred_by == "integral symptom":  # of a diagnosis that may itself be too doubtful to assign
         return all(stem_of(code) != stem_of(finding.instead) for code in grounds.assigned)
     # Excludes1 is about two codes that are both reported, so it is applied to the chart.
     return finding.barred_by in ("", "section", "external cause", "excludes1") and not _absence(finding)
 
-
+# %% ../../nbs/audit/30_objections.ipynb #1a27d1ae
 def heir_of(grounds: Grounds, finding: Finding) -> Code | None:
     """The code that stands in the end for a finding: its own, or one that took its place."""
     seen = set[Code]()
@@ -97,7 +97,7 @@ def heir_of(grounds: Grounds, finding: Finding) -> Code | None:
         finding = min(heirs, key=lambda f: (bool(f.barred_by), f.code != finding.instead, not f.instead))
     return next(iter(grounds.release.equivalents(finding.code)), None)
 
-# %% ../../nbs/audit/30_objections.ipynb #1bab7ca9
+# %% ../../nbs/audit/30_objections.ipynb #e7fddf5a
 def _heading(grounds: Grounds, finding: Finding) -> list[Span]:
     """The heading "Family history", where that is the only cue."""
     sentence = finding.mention.passage.sentence
@@ -107,7 +107,7 @@ def _heading(grounds: Grounds, finding: Finding) -> list[Span]:
     found = re.compile(pattern, re.IGNORECASE).finditer(grounds.coding.document.text, max(end - 1000, 0), end)
     return [Span(*heading.span()) for heading in found if heading[0]][-1:]
 
-
+# %% ../../nbs/audit/30_objections.ipynb #83657e86
 def _objection(grounds: Grounds, code: Code, findings: Sequence[Finding]) -> Verdict:
     """What the rule that barred the first of `findings` means for `code`."""
     best = findings[0]
@@ -119,7 +119,7 @@ def _objection(grounds: Grounds, code: Code, findings: Sequence[Finding]) -> Ver
         return named(code, spans)
     return Verdict(code, True, None, reason_of(rule, best.instead), spans, heir, rule=rule, stands=False)
 
-
+# %% ../../nbs/audit/30_objections.ipynb #fb6555f5
 def _replaced(code: Code, rule: str, heir: Code, findings: Sequence[Finding]) -> Verdict:
     return Verdict(code, True, None, reason_of(rule, heir), quotes(findings), heir, rule=rule, stands=False)
 
@@ -153,13 +153,13 @@ def is_akin(stem: Code, other: Code) -> bool:
     ours, theirs = (telling(claims(code).keys) - {"disease", "disorder"} for code in (stem, other))
     return bool(ours & theirs) or (len(stem) > 5 and stem[:5] == other[:5])
 
-# %% ../../nbs/audit/30_objections.ipynb #dd0a310a
-_CONCLUDING = ["complaint", "indication", "procedure", "assessment", "earlier diagnosis", "final diagnosis"]
-
-
+# %% ../../nbs/audit/30_objections.ipynb #7c2c43e7
 def _beyond(stem: Code, other: Code) -> list[Keys]:
     """The claims of one title that another does not make."""
     return [group for group in claims(stem).needed if group.isdisjoint(claims(other).keys | claims(other).vague)]
+
+# %% ../../nbs/audit/30_objections.ipynb #8a353839
+_CONCLUDING = ["complaint", "indication", "procedure", "assessment", "earlier diagnosis", "final diagnosis"]
 
 
 def _is_said_elsewhere(grounds: Grounds, claim: Keys, finding: Finding) -> bool:
@@ -180,7 +180,7 @@ def _is_said_elsewhere(grounds: Grounds, claim: Keys, finding: Finding) -> bool:
         return True
     return not holders.isdisjoint(wording.affirming(own - word_list("generic") or own))
 
-
+# %% ../../nbs/audit/30_objections.ipynb #d7f15751
 def _difference(grounds: Grounds, code: Code, finding: Finding) -> str:
     """The rule by which `code` does not fit a finding that is akin to it. Empty if it does fit."""
     stem, found = stem_of(code), stem_of(finding.code)
@@ -255,14 +255,14 @@ def _as_denied(grounds: Grounds, code: Code) -> Verdict | None:
             return Verdict(code, False, None, reason_of(mention.context), spans, rule=mention.context)
     return None
 
-# %% ../../nbs/audit/30_objections.ipynb #0101a2c2
-_ENOUGH, _WIDEST = 0.65, 10
-
-
+# %% ../../nbs/audit/30_objections.ipynb #fd39d27d
 def _uncharted(grounds: Grounds, code: Code, chart: Sequence[Code]) -> list[Code]:
     """The codes of a category that stand in the note, and not on the chart."""
     standing = dict.fromkeys(f.code for f in grounds.findings[code[:3]] if not f.barred_by)
     return [other for other in standing if not any(in_line(other, charted) for charted in chart)]
+
+# %% ../../nbs/audit/30_objections.ipynb #d6e5938a
+_ENOUGH, _WIDEST = 0.65, 10
 
 
 def _is_a_name(grounds: Grounds, stem: Code, near: Nearness) -> bool:
@@ -324,7 +324,7 @@ def _as_past(grounds: Grounds, code: Code, chart: Sequence[Code]) -> Verdict | N
     is_a_relatives = diseases and all(_absence(f) == "family" for f in diseases)
     return _objection(grounds, code, diseases) if is_a_relatives else None
 
-# %% ../../nbs/audit/30_objections.ipynb #de1b1075
+# %% ../../nbs/audit/30_objections.ipynb #0aa1bd6e
 def _is_nowhere(grounds: Grounds, stem: Code, finding: Finding) -> bool:
     """Whether a title claims something, beyond a finding's, of which the note has no trace under any name."""
     if stem[0] in "OST":  # obstetric and injury titles are in words that no note uses
@@ -337,7 +337,7 @@ def _is_nowhere(grounds: Grounds, stem: Code, finding: Finding) -> bool:
 def _unsaid(code: Code, finding: Finding) -> Verdict:
     return Verdict(code, False, None, reason_of("too specific"), quotes([finding]), rule="too specific")
 
-
+# %% ../../nbs/audit/30_objections.ipynb #dbc84cc5
 def _as_cousin(grounds: Grounds, code: Code, chart: Sequence[Code]) -> Verdict | None:
     stem = stem_of(code)
     for finding in grounds.chapters[stem[0]] if stem[0] not in "VWXYZ" else []:
@@ -375,7 +375,7 @@ def _as_accounted_for(grounds: Grounds, code: Code) -> Verdict | None:
         code, False, None, f"The note does not name it. The words that come nearest are about {owners[0][0].code}."
     )
 
-# %% ../../nbs/audit/30_objections.ipynb #c95b2c65
+# %% ../../nbs/audit/30_objections.ipynb #cda333bc
 def _answers(grounds: Grounds, code: Code, chart: Sequence[Code]) -> Iterator[Verdict | None]:
     stem = stem_of(code)
     about = [f for f in grounds.findings[stem[:3]] if is_akin(stem, stem_of(f.code))]
@@ -400,7 +400,7 @@ def _answers(grounds: Grounds, code: Code, chart: Sequence[Code]) -> Iterator[Ve
     yield _unsaid(code, held[0]) if held and _is_nowhere(grounds, stem, held[0]) else None
     yield _as_mistaken(grounds, code, chart) or _as_accounted_for(grounds, code)
 
-
+# %% ../../nbs/audit/30_objections.ipynb #ca0f6ba6
 def examined(grounds: Grounds, code: Code, chart: Sequence[Code]) -> Verdict | None:
     """What the note's words say of one code of `chart`; None if they say nothing."""
     return next(filter(None, _answers(grounds, code, chart)), None)

@@ -20,27 +20,41 @@ from ..data.sampling import rows_of
 from ..models.evidence import EvidenceCoder
 from ..models.trained import TrainedCoder, note_hash
 
-# %% ../../nbs/audit/25_out_of_fold.ipynb #8ef449f5
+# %% ../../nbs/audit/25_out_of_fold.ipynb #776c678b
 _FOLDS, _FEWEST = 3, 10
 
 
+def _in_folds(notes: pd.DataFrame, hashes: list[str], all_seen: bool) -> pd.DataFrame:
+    """The notes of the patients who have been seen, each with its `fold`."""
+    is_seen = notes["text"].map(note_hash).isin(hashes) | all_seen
+    seen = notes[notes["patient_id"].isin(notes["patient_id"][is_seen])]
+    return seen.assign(fold=pd.factorize(seen["patient_id"], sort=True)[0] % _FOLDS, split="train")
+
+# %% ../../nbs/audit/25_out_of_fold.ipynb #58c8e4ea
+def _refitted(model: TrainedCoder, corpus: Corpus) -> EvidenceCoder:
+    train, settings = corpus.examples("train"), model.settings
+    settings = replace(settings, fit_notes=min(settings.fit_notes, len(corpus)), folds=min(settings.folds, 4))
+    language = _evidence_coder(model).language
+    return EvidenceCoder.fit(Task(train, rows_of(train, [0]), [], language, 0, Path(), Path()), settings)
+
+# %% ../../nbs/audit/25_out_of_fold.ipynb #d070faed
+def _evidence_coder(model: TrainedCoder) -> EvidenceCoder:
+    if not isinstance(model.coder, EvidenceCoder):
+        cure = "Make one with `icd-hier train evidence`."
+        raise UserError(f"The audit needs an evidence model, and this one is {model.name}. {cure}")
+    return model.coder
+
+# %% ../../nbs/audit/25_out_of_fold.ipynb #93b86a08
 class OutOfFold:
     """For each note of `corpus`, an evidence model that has not seen its patient. With `all_seen`, always a new one."""
 
     def __init__(self, model: TrainedCoder, corpus: Corpus, all_seen: bool = False) -> None:
-        if not isinstance(model.coder, EvidenceCoder):
-            raise UserError(
-                f"The audit needs an evidence model, and this one is {model.name}. Make one with `icd-hier train evidence`."
-            )
-        self.model, self.coder, self.corpus, self.refitted = model, model.coder, corpus, dict[int, EvidenceCoder]()
-        self.all_seen = all_seen
+        self.model, self.coder, self.corpus, self.all_seen = model, _evidence_coder(model), corpus, all_seen
+        self.refitted = dict[int, EvidenceCoder]()
 
     @cached_property
     def _seen(self) -> pd.DataFrame:
-        notes = self.corpus.notes
-        is_seen = notes["text"].map(note_hash).isin(self.model.trained_on.get("notes", [])) | self.all_seen
-        seen = notes[notes["patient_id"].isin(notes["patient_id"][is_seen])]
-        return seen.assign(fold=pd.factorize(seen["patient_id"], sort=True)[0] % _FOLDS, split="train")
+        return _in_folds(self.corpus.notes, self.model.trained_on.get("notes", []), self.all_seen)
 
     @cached_property
     def _fold_of(self) -> dict[str, int]:
@@ -54,11 +68,7 @@ class OutOfFold:
             others = self._seen[self._seen["text"].map(self._fold_of) != fold]
             if others["patient_id"].nunique() < _FEWEST:
                 return None
-            say(
-                f"A model must not judge the {len(self._seen):,} notes that it was fitted on. Fitting one without a third of them ({len(self.refitted) + 1} of {_FOLDS})."
-            )
-            train, settings = replace(self.corpus, notes=others).examples("train"), self.model.settings
-            settings = replace(settings, fit_notes=min(settings.fit_notes, len(others)), folds=min(settings.folds, 4))
-            task = Task(train, rows_of(train, [0]), [], self.coder.language, 0, Path(), Path())
-            self.refitted[fold] = EvidenceCoder.fit(task, settings)
+            why = f"A model must not judge the {len(self._seen):,} notes that it was fitted on."
+            say(f"{why} Fitting one without a third of them ({len(self.refitted) + 1} of {_FOLDS}).")
+            self.refitted[fold] = _refitted(self.model, replace(self.corpus, notes=others))
         return self.refitted[fold]

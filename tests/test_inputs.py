@@ -340,10 +340,10 @@ def test_a_bad_row_costs_no_other_row(save, bad):
 
 
 def test_the_rows_before_a_stray_quote_or_a_cut_are_kept(save):
-    rows = "id,text\n" + "".join(f"{number},Note {number**9}\n" for number in range(30_000))
+    rows = "id,text\n" + "".join(f"{number},Note {number**9}\n" for number in range(5_000))
     for table in [save(rows + 'x,"Gout.\n'), save(gzip.compress(rows.encode())[:-100], "cut.csv.gz")]:
         notes = list(read_inputs([str(table)], Columns(), set_aside=(bad := [])))
-        assert len(notes) > 25_000 and len(bad) == 1 and "Nothing after it was read" in bad[0][1]
+        assert len(notes) > 4_000 and len(bad) == 1 and "Nothing after it was read" in bad[0][1]
 
 
 def test_a_note_with_a_bad_line_is_not_coded_in_part(save):

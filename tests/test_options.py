@@ -96,7 +96,7 @@ def test_a_person_sees_the_rules_the_release_and_the_first_code_on_top(icd_hier,
 
 @pytest.mark.parametrize("layout", ["jsonl", "csv"])
 def test_the_default_coders_output_can_be_evaluated(icd_hier, layout):
-    write_table(icd_hier.folder / "gold.csv", [{"text": BACK, "codes": "M54.50"}, {"text": "Well.", "codes": "I10"}])
+    write_table(icd_hier.folder / "gold.csv", {"id": [1, 2], "text": [BACK, "Well."], "codes": ["M54.50", "I10"]})
     (coded := icd_hier.folder / f"coded.{layout}").write_text(icd_hier("code", "gold.csv", "--format", layout).stdout)
     result = json.loads(icd_hier("evaluate", "--gold", "gold.csv", "--predictions", coded, "--json").stdout)
     assert result["micro_f1"] == pytest.approx(2 / 3) and result["notes_without_predictions"] == 0

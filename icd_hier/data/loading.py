@@ -88,7 +88,7 @@ def _check_options(name: str, is_table: bool, holdout: str, has_split_file: bool
     require(is_table or not columns.date, "--date-column is for a table. Give one day with --date.")
     require(is_table or not (columns.encounter or columns.sheet), "--encounter-column and --sheet are for a table.")
 
-# %% ../../nbs/data/60_loading.ipynb #7d5a7675
+# %% ../../nbs/data/60_loading.ipynb #a68eda23
 def load_corpus(
     source: str | PathLike[str] | pd.DataFrame = "synthetic",
     *,
@@ -125,5 +125,5 @@ def load_corpus(
         notes, left_out = read_notes(table, layout, "text", "codes", keep=keep, set_aside=set_aside)
         about = {"name": table.name.split(".")[0] if isinstance(table, Path) else "table"}
     notes = _chosen_split(_usable(notes, left_out), left_out, file, bool(date_column))
-    about = {"language": language, "set_aside": dict(+left_out), "split_given": "split" in notes} | about
-    return Corpus(notes=with_split(notes), **about)
+    about.setdefault("language", language)
+    return Corpus(notes=with_split(notes), set_aside=dict(+left_out), split_given="split" in notes, **about)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['named_rows', 'read_notes']
 
-# %% ../../nbs/data/35_user_table.ipynb #ac96c4dd
+# %% ../../nbs/data/35_user_table.ipynb #0073ae58
 import json
 import re
 from collections import Counter
@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from ..core.errors import UserError, require
 from ..core.progress import say
 from .charts import joined_rows
-from .code_cells import codes_in, other_system
+from .code_cells import as_list, codes_in, other_system
 from .columns import ENCOUNTER_NAMES, Columns, code_columns, match_columns, needs_of
 from .decoding import decoded, refuse_documents
 from icd_hier.data.tables import (
@@ -124,7 +124,7 @@ def _remark_on_codes(row: dict[str, Any], suspects: list[str], name: str) -> Non
             f"The column '{key}' of {name} has codes, and is not read. To read it, give --codes-column for each column."
         )
 
-# %% ../../nbs/data/35_user_table.ipynb #976c7ff0
+# %% ../../nbs/data/35_user_table.ipynb #0a65711d
 type _Plan = tuple[dict[str, str], list[str], list[str]]  # our columns, those of codes, and those that may have more
 
 
@@ -141,9 +141,7 @@ def _plan(row: dict[str, Any], columns: Columns, needed: Collection[str], name: 
 
 
 def _codes_cell(row: dict[str, Any], keys: list[str]) -> Any:
-    cells = [row[key] for key in keys]
-    lists = (cell if isinstance(cell, Collection) and not isinstance(cell, str | bytes) else [cell] for cell in cells)
-    return cells[0] if len(cells) == 1 else list(chain.from_iterable(lists))
+    return row[keys[0]] if len(keys) == 1 else [item for key in keys for item in as_list(row[key])]
 
 # %% ../../nbs/data/35_user_table.ipynb #b119ea18
 def _renamed(table: Table, columns: Columns, needed: Sequence[str], keep: Sequence[str]) -> Iterator[Row]:

@@ -181,6 +181,10 @@ def test_the_notes_of_an_encounter_are_one_chart(save):
     assert list(texts(save(STAY.replace("note_id,stay", "author,hadm_id")))) == ["A", "B"]
 
 
+def test_a_sentence_cut_between_an_encounters_rows_keeps_its_denial(save):
+    assert coded(save("visit_id,seq,text\n1,1,Gout. No evidence of\n1,2,pneumonia.\n")) == {"1": {"M10.9"}}
+
+
 def test_two_patients_notes_are_never_one_chart(save):
     with pytest.raises(UserError, match="has the id of another patient"):
         texts(save(STAY.replace("3,A,p", "3,A,r")), encounter="stay")
@@ -223,6 +227,11 @@ def test_rows_of_another_system_are_set_aside(save):
     assert corpus.counts() == {"I10": 1} and corpus.set_aside["ICD-9 rows"] == 1
     corpus = load_corpus(save("id,text,code,Code Type\na,x,I10,ICD10CM\na,x,V58.61,ICD9\na,x,99213,CPT\n"))
     assert (corpus.counts(), corpus.set_aside) == ({"I10": 1}, {"ICD-9 rows": 1, "CPT rows": 1})
+
+
+def test_vaguer_names_for_codes_and_their_system_are_known(save):
+    rows = "id,text,Diagnosis 1,Diagnosis 2,version\na,x,I10,M109,9\nb,y,V58.61,,ICD-9\n"
+    assert charts(save(rows)) == {"a": ["I10", "M10.9"]}
 
 
 def test_a_code_that_cannot_be_billed_is_not_supported():

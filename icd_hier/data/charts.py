@@ -77,7 +77,15 @@ def _chart_text(parts: _Parts) -> list[str]:
     texts = (lines[0] if len({*lines} - {""}) == 1 and lines[0] else joined_lines(lines) for lines in notes)
     return [text for text in dict.fromkeys(texts) if text.strip()]
 
-# %% ../../nbs/data/34_charts.ipynb #f7f30b33
+# %% ../../nbs/data/34_charts.ipynb #12560ec8
+def _joined_notes(texts: list[str]) -> str:
+    pieces = texts[:1]
+    for before, after in pairwise(texts):
+        runs_on = after.lstrip(" ")[:1].islower() and before.rstrip(" ")[-1] not in ".!?\r\n"
+        pieces += ["\n\n" if not runs_on else "" if " " in (before[-1], after[0]) else " ", after]
+    return "".join(pieces)
+
+# %% ../../nbs/data/34_charts.ipynb #13c6497c
 def _chart(rows: Iterable[Row], name: str) -> tuple[list[Row], int]:
     """A chart's rows, and the number of its notes."""
     kept, parts, size, patient = list[Row](), dict[str, dict[int, str]](), 0, ""
@@ -95,7 +103,7 @@ def _chart(rows: Iterable[Row], name: str) -> tuple[list[Row], int]:
     texts, days = _chart_text(parts), [key for key in ("date", "split_date") if key in kept[0][1]]
     shared = {key: max(cells.get(key, "") for _, cells in kept) for key in days} | {"patient_id": patient}
     shared |= {"evidence": None} if len(texts) > 1 else {}  # its offsets were into one note
-    kept[0][1]["text"] = "\n\n".join(texts)
+    kept[0][1]["text"] = _joined_notes(texts)
     return [(number, cells | shared) for number, cells in kept], len(texts)
 
 

@@ -29,13 +29,13 @@ def _unpadded(code: Code) -> Code:
     short = code.rstrip("X").rstrip(".")
     return short if short in catalogue().titles else code
 
-# %% ../../nbs/data/32_code_cells.ipynb #473b824e
+# %% ../../nbs/data/32_code_cells.ipynb #be0c87a9
 _CODE = r"[A-Za-z]\d[\dA-Za-z](?:\.?[\dA-Za-z]{1,4})?|\d[\dA-Z]{6}"
 _BETWEEN = re.compile(
     rf"""[;|\n]|,(?=[ '"]{{0,4}}(?:{_CODE})(?![\w.]))|(?<=[\dA-Z][)\]]),(?![ a-z]+(?:$|[;|]))|['"], ?['"]"""
 )
 _CODE_FIRST = re.compile(rf"({_CODE})[\s:=–—-]+([(\[]?[^\W\d].*)")
-_CODE_LAST = re.compile(rf"([^\W\d].*[\s(\[])({_CODE})[)\]]")
+_CODE_LAST = re.compile(rf"([^\W\d].*(?:[(\[]|[:–—-] ))({_CODE})[)\]]?")
 
 # %% ../../nbs/data/32_code_cells.ipynb #322b366a
 def _is_listed(word: str) -> bool:

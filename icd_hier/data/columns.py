@@ -31,7 +31,7 @@ class Columns:
     sheet: str = ""
     encoding: str = ""
 
-# %% ../../nbs/data/31_columns.ipynb #28693529
+# %% ../../nbs/data/31_columns.ipynb #6422d789
 def _ids(*things: str) -> list[str]:
     endings = ["_id", "id", "_number", "_num", "_nbr", "_no", "_key", "_#"]
     return [thing + ending for thing in things for ending in endings]
@@ -40,22 +40,37 @@ def _ids(*things: str) -> list[str]:
 ENCOUNTER_NAMES = [*_ids("encounter", "enc", "visit", "hadm", "admission", "account", "case"), "pat_enc_csn_id", "csn"]
 _USUAL = {
     "text": TEXT_NAMES,
-    "note_id": ["note_id", "noteid", "id", "document_id", "documentid", "doc_id", "report_id", *ENCOUNTER_NAMES],
+    "note_id": [
+        "note_id",
+        "noteid",
+        "id",
+        "document_id",
+        "documentid",
+        "doc_id",
+        "report_id",
+        *_ids("accession"),
+        *ENCOUNTER_NAMES,
+    ],
     "patient_id": ["patient_id", "patientid", "subject_id", "patient", "mrn", "pat_id", "person_id", "pat_mrn_id"],
     "admission_id": ["admission_id", "hadm_id"],
     "icd_version": ["icd_version", "icd_type", "code_type", "code_system", "code_set", "dx_type", "dx_code_type"],
+    "system": ["version", "system", "coding_system", "code_version", "vocabulary", "vocabulary_id", "type"],
     "line": LINE_NAMES,
     **{name: [name] for name in ["split", "reviewed", "evidence", "probability", "assigned"]},
 }
 
-# %% ../../nbs/data/31_columns.ipynb #657f5ace
+# %% ../../nbs/data/31_columns.ipynb #4cdcedfa
 _CODE_STEMS = [
     "codes", "code", "icd_code", "icd_codes", "icd10", "icd_10", "icd10_code", "icd10_codes", "icd_10_code", "icd_10_codes",
     "diagnosis_code", "diagnosis_codes", "dx_code", "dx_codes", "diag_code", "dx", "diag", "icd", "icd_dgns_cd",
 ]  # fmt: skip
-_FIRST = [f"{rank}_{stem}" for rank in ["principal", "primary"] for stem in _CODE_STEMS]
-_LATER = [f"{rank}_{stem}" for rank in ["secondary", "other", "additional"] for stem in _CODE_STEMS]
-_CODE_NAMES = [stem + one for stem in _CODE_STEMS for one in ["", "1", "_1", "01", "_01"]] + _FIRST
+_VAGUE_STEMS = ["diagnosis", "diagnoses"]  # beside a column of codes, these hold words
+_FIRST, _LATER = ["principal_", "primary_"], ["secondary_", "other_", "additional_"]
+_CODE_NAMES = [
+    name
+    for stem in _CODE_STEMS + _VAGUE_STEMS
+    for name in [stem, *(stem + one for one in ["1", "_1", "01", "_01"]), *(rank + stem for rank in _FIRST)]
+]
 
 
 def _family(stem: str, keys: Collection[str]) -> list[str]:
@@ -65,9 +80,12 @@ def _family(stem: str, keys: Collection[str]) -> list[str]:
 
 
 def _usual_code_columns(keys: Collection[str]) -> list[str]:
-    main = next(filter(None, (_family(stem, keys) for stem in _CODE_STEMS)), [])
-    later = [key for stem in _LATER for key in _family(stem, keys)]
-    return [key for key in _FIRST if key in keys][:1] + main + later
+    for stems in (_CODE_STEMS, _VAGUE_STEMS):
+        first = [rank + stem for rank in _FIRST for stem in stems if rank + stem in keys][:1]
+        main = next(filter(None, (_family(stem, keys) for stem in stems)), [])
+        if first or main:
+            return first + main + [key for rank in _LATER for stem in stems for key in _family(rank + stem, keys)]
+    return []
 
 # %% ../../nbs/data/31_columns.ipynb #8d149e39
 def _named_codes(columns: Columns) -> list[str]:

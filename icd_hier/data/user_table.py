@@ -206,7 +206,7 @@ def _merge(note: dict[str, Any], cells: dict[str, Any], place: str) -> None:
     if as_text(cells.get("reviewed")).lower() in ("true", "1", "yes"):
         note["reviewed"] = True
 
-# %% ../../nbs/data/35_user_table.ipynb #c4907b73
+# %% ../../nbs/data/35_user_table.ipynb #d9e947f1
 def _gold_evidence(cell: object, text: str, place: str) -> list[dict[str, Any]] | None:
     try:
         mentions: Any = json.loads(cell) if isinstance(cell, str) else cell
@@ -221,7 +221,8 @@ def _gold_evidence(cell: object, text: str, place: str) -> list[dict[str, Any]] 
 
 
 def _add_codes(note: dict[str, Any], cells: dict[str, Any], place: str, left_out: Counter[str]) -> None:
-    if system := other_system(cells.get("icd_version")):
+    in_words = as_text(cells.get("system")).lstrip("0123456789")  # a bare 9 under "version" may be the note's own
+    if system := other_system(cells.get("icd_version")) or other_system(in_words):
         left_out[f"{system} rows"] += 1
         return
     for code in codes_in(cells["codes"], place):

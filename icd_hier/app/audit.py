@@ -76,14 +76,14 @@ class Audit:
         """Write an .xlsx, .csv, .jsonl or .html file, as the command does."""
         write_audit(self, Destination.checked(None, Path(file)))
 
-# %% ../../nbs/app/55_audit.ipynb #5464e833
+# %% ../../nbs/app/55_audit.ipynb #4e672453
 def write_audit(audit: Audit, destination: Destination, set_aside: Sequence[tuple[str, str]] = ()) -> None:
     """Write the verdicts, with the rows that were `set_aside` and a count of the other notes that were left out."""
     others = audit.others or [{}] * len(audit.corpus)
     parts = zip(audit.notes(destination.layout == "table"), _abouts(audit.corpus), others, strict=True)
     notes = (Reported(*note, about, own) for note, about, own in parts)
-    tallies = audit.corpus.set_aside.items()
-    counted = [(what.capitalize(), f"{count:,} left out.") for what, count in tallies if what.startswith("notes ")]
+    unaudited = (what for what in audit.corpus.set_aside if what.startswith("notes ") or what.endswith(" rows"))
+    counted = [(what[0].upper() + what[1:], f"{audit.corpus.set_aside[what]:,} left out.") for what in unaudited]
     destination.write(Report("audit", notes, list(others[0]), [*set_aside, *counted]))
 
 # %% ../../nbs/app/55_audit.ipynb #eb1a2e8b

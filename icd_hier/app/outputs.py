@@ -116,7 +116,7 @@ def _require_free(path: Path, inputs: Sequence[str | Path | None]) -> None:
     require(not is_input, f"{path} is an input, and would be overwritten. Give --out another name.")
     require_writable(path, "the results", "Give --out another place")
 
-# %% ../../nbs/app/45_outputs.ipynb #55596821
+# %% ../../nbs/app/45_outputs.ipynb #66af7759
 @dataclass(frozen=True)
 class Destination:
     """A format, and a file or else standard output."""
@@ -141,7 +141,7 @@ class Destination:
     def write(self, report: Report) -> None:
         """Write each note as it comes."""
         with _opened(self.path, self.layout == "xlsx") as file:
-            _WRITERS[self.layout](report, file)  # type: ignore[operator]
+            _WRITERS[self.layout](report, file)
 
 # %% ../../nbs/app/45_outputs.ipynb #425fc5f3
 def require_complete(set_aside: Sequence[tuple[str, str]]) -> None:

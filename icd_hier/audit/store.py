@@ -96,19 +96,19 @@ def opened(folder: Path, judge: Judge, corpus: Corpus) -> Iterator[None]:
     except Timeout:
         raise UserError(f"Another audit is writing to {folder}. Wait for it to end.") from None
 
-# %% ../../nbs/audit/55_store.ipynb #216a4a5f
+# %% ../../nbs/audit/55_store.ipynb #3b0f06c2
 _MOST_FAILURES = 5
 
 
 def _answered(judge: Judge, waiting: dict[str, Chart], fresh: set[str]) -> Iterator[tuple[str, list[Verdict], bool]]:
     """Each key with its verdicts, and whether those are final."""
-    keys, failures = list(waiting), 0
-    with closing(judge.each(list(waiting.values()))) as answers:
+    keys, charts, failures = list(waiting), list(waiting.values()), 0
+    with closing(judge.each(charts)) as answers:
         for place, answer in progress(answers, "Auditing", len(keys)):
             if isinstance(answer, TryLaterError):
                 failures += keys[place] in fresh
                 require(failures < _MOST_FAILURES, f"{answer} See its log, and run this again to resume.")
-                yield keys[place], undecided(waiting[keys[place]].codes, f"{answer} Run the audit again."), False
+                yield keys[place], undecided(charts[place].codes, f"{answer} Run the audit again."), False
             else:
                 failures = 0
                 yield keys[place], answer, True
@@ -118,7 +118,7 @@ def _known(folder: Path | None, ask_again: bool) -> dict[str, list[Verdict]]:
     stored = stored_verdicts(folder) if folder else {}
     return {key: note for key, note in stored.items() if not ask_again or any(v.supported is not None for v in note)}
 
-# %% ../../nbs/audit/55_store.ipynb #b38c5821
+# %% ../../nbs/audit/55_store.ipynb #b0588d35
 def judged(corpus: Corpus, judge: Judge, folder: Path | None = None, ask_again: bool = False) -> list[list[Verdict]]:
     """The verdicts on each note: from the store in an `opened` folder, or else from `judge`."""
     charts, known = _charts(corpus), _known(folder, ask_again)
@@ -131,6 +131,10 @@ def judged(corpus: Corpus, judge: Judge, folder: Path | None = None, ask_again: 
     reached = max((place for place, key in enumerate(keys) if key in known), default=0)
     for key, verdicts, is_final in _answered(judge, waiting, fresh=set(keys[reached:])):
         known[key] = verdicts
-        if folder and is_final:
-            _append(folder, key, verdicts)
+        if is_final:
+            del waiting[key]
+            if folder:
+                _append(folder, key, verdicts)
+    if waiting:
+        say(f"Notes that the server failed on: {len(waiting):,}. They are undecided until you run this again.")
     return [known[key] for key in keys]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['audit']
 
-# %% ../../nbs/cli/40_audit.ipynb #fbb892fd
+# %% ../../nbs/cli/40_audit.ipynb #70fd8051
 from pathlib import Path
 from typing import Annotated
 
@@ -31,6 +31,7 @@ from icd_hier.cli.options import (
     given_corpus,
     given_rules,
 )
+from ..core.errors import require
 
 # %% ../../nbs/cli/40_audit.ipynb #e9b6aa6f
 _Model = Annotated[Path | None, typer.Option(help="The folder of an evidence model, in place of the default one.")]
@@ -64,7 +65,7 @@ def _file_and_folder(out: Path | None) -> tuple[Path | None, Path | None]:
         require_writable(out, "the audit", "Give --out another place")  # before a large corpus is read
     return None, out
 
-# %% ../../nbs/cli/40_audit.ipynb #850b5d10
+# %% ../../nbs/cli/40_audit.ipynb #839cb93f
 def audit(
     context: typer.Context, corpus: _Corpus, missing: _Missing = False,
     output: Format = None, out: _Out = None, keep: Keep = None,
@@ -82,8 +83,10 @@ def audit(
 
     (file, folder), rules, set_aside = _file_and_folder(out), given_rules(context.params), list[tuple[str, str]]()
     destination = Destination.checked(output, file, keep or (), [corpus, terms, split_file])
+    notes = given_corpus(context.params, set_aside=set_aside)
+    require(not keep or "others" in notes.notes, "--keep is for a table. Name the table itself, or leave it out.")
     result = audit_corpus(
-        given_corpus(context.params, set_aside=set_aside), folder, missing=missing or destination.layout == "html",
+        notes, folder, missing=missing or destination.layout == "html",
         model=model, endpoint=endpoint, llm=llm, allow_remote=allow_remote, concurrency=concurrency, ask_again=ask_again,
         **{name: value for name, value in rules.items() if value},
     )  # fmt: skip

@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['gold_matrix', 'as_matrices', 'assigned_matrix', 'sorted_rows']
 
-# %% ../../nbs/evaluation/12_matrices.ipynb #d8d12337
+# %% ../../nbs/evaluation/12_matrices.ipynb #ba219f4c
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from ..core.scores import Array, Code, CodeLists
 
-# %% ../../nbs/evaluation/12_matrices.ipynb #48b98431
+# %% ../../nbs/evaluation/12_matrices.ipynb #df12c0a1
 def gold_matrix(lists: CodeLists, codes: Sequence[Code]) -> Any:
     """A sparse table of notes by `codes`, with a 1 where a note's list has the code."""
+    from scipy.sparse import csr_array  # slow to import, and coding does not need it
+
     column = {code: i for i, code in enumerate(codes)}
     columns = [sorted({column[code] for code in listed if code in column}) for listed in lists]
     flat = np.array([i for some in columns for i in some], dtype=int)
@@ -29,9 +30,11 @@ def as_matrices(*sides: CodeLists) -> tuple[list[Code], list[Any]]:
     codes = sorted(set(chain.from_iterable(chain.from_iterable(sides))))
     return codes, [gold_matrix(lists, codes) for lists in sides]
 
-# %% ../../nbs/evaluation/12_matrices.ipynb #44ed31b6
+# %% ../../nbs/evaluation/12_matrices.ipynb #7bb3e2c3
 def assigned_matrix(scores: Array, threshold: float) -> Any:
     """A sparse table with a 1 where a score reaches `threshold`."""
+    from scipy.sparse import csr_array
+
     cells = np.flatnonzero(scores >= threshold)
     return csr_array((np.ones(len(cells)), np.divmod(cells, scores.shape[1])), shape=scores.shape)
 

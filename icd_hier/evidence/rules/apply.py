@@ -34,7 +34,7 @@ from .reporting import history, sections, statuses, uncertainty, who_and_whether
 from .specificity import following_detail, fullest, laterality, presumptions, written_codes
 from .status import body_mass, chronic_pain, substance_use, tobacco, vaccines
 
-# %% ../../../nbs/evidence/rules/90_apply.ipynb #6659d10c
+# %% ../../../nbs/evidence/rules/90_apply.ipynb #18404f45
 STEPS = [
     who_and_whether, uncertainty, sections, written_codes, history, statuses, stroke_sequelae, tobacco, substance_use, following_detail, laterality, drugs, organisms, cancer_care, decompensation, aftercare, fullest,
     presumptions, acute_and_chronic, diabetes_type, named_pairs, with_convention, manifestations, diabetes, second_codes, hypertension, sepsis, hiv, spread, newborn, pregnancy,

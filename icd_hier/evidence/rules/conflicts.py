@@ -19,7 +19,7 @@ from .specificity import side_of
 from ...icd.catalogue import title
 from ...icd.rules import calls_for, conflict, points_to
 
-# %% ../../../nbs/evidence/rules/70_conflicts.ipynb #f8ab3239
+# %% ../../../nbs/evidence/rules/70_conflicts.ipynb #6c08fea8
 @cache
 def _causes() -> dict[str, str]:
     causes = dict[str, str]()
@@ -33,13 +33,17 @@ def explains(diagnosis: Code, symptom: Code) -> bool:
     """Whether `symptom` is routinely part of `diagnosis`."""
     return diagnosis != symptom and diagnosis.startswith(tuple(by_prefix(_causes(), symptom).split()))
 
-# %% ../../../nbs/evidence/rules/70_conflicts.ipynb #9159e6b7
+# %% ../../../nbs/evidence/rules/70_conflicts.ipynb #dbac2f29
 def _blamed(symptom: Finding, others: list[Finding]) -> Finding | None:
     """The diagnosis that directly follows "due to"."""
     is_plain = "R" < symptom.code < "R65" or symptom.code.startswith(("M25.5", "M54.2", "M54.5", "M54.9", "M79.6"))
     return next((f for f in others if is_plain and f.code[0] in "ABCGHIJKLMNS" and is_blamed_on(symptom, f)), None)
 
 
+def _are_apart(first: Finding, second: Finding) -> bool:
+    return {side_of(first.code), side_of(second.code)} == {"left", "right"}
+
+# %% ../../../nbs/evidence/rules/70_conflicts.ipynb #21867cea
 def integral_symptoms(case: Case) -> None:
     """Apply Sections I.B.4 and I.B.5."""
     diagnoses = [f for f in case.stated() if f.rank <= 2 or case.practice == "findings"][:300]
@@ -57,11 +61,7 @@ def integral_symptoms(case: Case) -> None:
             if cause and not calls_for(cause.code, finding.code):
                 bar(finding, "integral symptom", cause.code)
 
-# %% ../../../nbs/evidence/rules/70_conflicts.ipynb #6cf58c75
-def _are_apart(first: Finding, second: Finding) -> bool:
-    return {side_of(first.code), side_of(second.code)} == {"left", "right"}
-
-
+# %% ../../../nbs/evidence/rules/70_conflicts.ipynb #debb6da8
 def may_stand_together(case: Case, first: Finding, second: Finding) -> bool:
     """Whether the exception to Excludes1 holds."""
     is_residual = (
@@ -73,31 +73,25 @@ def may_stand_together(case: Case, first: Finding, second: Finding) -> bool:
         or any(re.search(r"\bunrelated|not related|separate", case.around(f, 3, 8)) for f in (first, second))
     )
 
+# %% ../../../nbs/evidence/rules/70_conflicts.ipynb #ecfa9a13
+def _by_precedence(best: dict[Code, Finding]) -> list[Code]:
+    codes = list(best)[:300]
 
+    def precedence(code: Code) -> tuple[int, bool, bool, int]:
+        yields = any(points_to(code, "Excludes1", other) for other in codes if other != code)
+        return best[code].rank + 9 * (code[0] == "R"), yields, code[0] in "RZ", -len(best[code].mention.places)
+
+    return sorted(codes, key=precedence)
+
+# %% ../../../nbs/evidence/rules/70_conflicts.ipynb #19fa6fba
 def exclusions(case: Case) -> None:
     """Apply Section I.A.12.a."""
-    best = dict[Code, Finding]()
+    best, kept = dict[Code, Finding](), list[Code]()
     for finding in case.standing():
         best.setdefault(finding.code, finding)
-    codes, kept = list(best)[:300], list[Code]()
-    yields = {code: sum(points_to(code, "Excludes1", other) for other in codes if other != code) > 0 for code in codes}
-    for code in sorted(
-        codes,
-        key=lambda code: (
-            best[code].rank + 9 * (code[0] == "R"),
-            yields[code],
-            code[0] in "RZ",
-            -len(best[code].mention.places),
-        ),
-    ):
-        winner = next(
-            (
-                other
-                for other in kept
-                if conflict(code, other) and not may_stand_together(case, best[code], best[other])
-            ),
-            None,
-        )
+    for code in _by_precedence(best):
+        rivals = (other for other in kept if conflict(code, other))
+        winner = next((other for other in rivals if not may_stand_together(case, best[code], best[other])), None)
         if winner is None:
             kept.append(code)
         else:

@@ -21,7 +21,7 @@ from .case import Case, Hit, bar
 from .medicines import Medicine, medicines
 from ...icd.catalogue import catalogue
 
-# %% ../../../nbs/evidence/rules/50_drugs.ipynb #19465968
+# %% ../../../nbs/evidence/rules/50_drugs.ipynb #712484e7
 class Dose(NamedTuple):
     """A medicine, where a note names it."""
 
@@ -35,7 +35,7 @@ class Dose(NamedTuple):
 def _first_words() -> frozenset[str]:
     return frozenset(name.partition(" ")[0] for name in medicines())
 
-
+# %% ../../../nbs/evidence/rules/50_drugs.ipynb #7c58972f
 def _doses(passage: Passage) -> Iterator[Dose]:
     tokens, place, first_words = passage.sentence.tokens, 0, _first_words()
     texts = [token.text for token in tokens]
@@ -53,7 +53,11 @@ def _doses(passage: Passage) -> Iterator[Dose]:
             break
         place += length
 
-# %% ../../../nbs/evidence/rules/50_drugs.ipynb #7fc42f64
+# %% ../../../nbs/evidence/rules/50_drugs.ipynb #97808dfb
+def _with_digit(stem: str, digit: str) -> Code:
+    return stem + digit if stem + digit in catalogue().titles else ""
+
+# %% ../../../nbs/evidence/rules/50_drugs.ipynb #e55fb574
 _OVERDOSE = r"(?:overdos\w+|poisoning|ingestion|ingested|swallowed|too (?:much|many)|extra doses?|double dose|took (?:double|triple|twice|an extra)|(?:mistakenly|accidentally) (?:took|given|received))"
 _POISONED_BEFORE = re.compile(rf"\b{_OVERDOSE}(?: \S+){{0,5}}$")
 _POISONED_AFTER = re.compile(rf"^(?:(?:and|,) \w+ )?(?:\w+ )?{_OVERDOSE}")
@@ -63,25 +67,8 @@ _INTENTS = [
     ("2", r"intentional|suicid|self harm|deliberate"),
     ("3", r"assault|homicid"),
 ]
-_BLAMED_BEFORE = re.compile(
-    r"\b(?:due to|2 / 2|secondary to|from|caused by|induced by|related to|attributed to|aggravated by|after (?:starting|taking)|(?:adverse|side) (?:effects?|reactions?) (?:of|to|from)(?: \w+){0,2}|(?:reaction|anaphylaxis|angioedema) to(?: \w+){0,2})(?: (?:his|her|the|a|an|new|recent|chronic|long term|prescribed|use of|iv|oral|therapeutic|high dose|antineoplastic|\w+ and))*$"
-)
-_BLAMED_AFTER = re.compile(r"^(?:induced|related|associated|toxicity|(?:adverse|side) effect)\b")
-_MISSED_BEFORE = re.compile(
-    r"\b(?:ran out of|run out of|not (?:been )?taking|(?:stopped|quit) taking|missed|missing|skip\w*|ration\w+|under ?dos\w+|non ?(?:adheren|complian)\w+|forg[eo]t\w* to take|tak(?:es|ing) (?:only )?(?:less|half)|self discontinued|afford)(?: (?:of|with|to|his|her|the|their|doses?|most|many|several|some|\d+|prescribed))*$"
-)
-_MISSED_AFTER = re.compile(r"^(?:under ?dos|non ?(?:adheren|complian))")
 
-
-_TAKES_LESS = re.compile(
-    r"\b(?:tak\w+|took|using|uses) (?:\w+ ){0,3}@ (?:\w+ ){0,4}(?:than (?:prescribed|directed)|only (?:once|every|half|when)|(?:day|daily|week) (?:instead|rather|to (?:save|stretch))|irregularly|inconsistently|sporadically)"
-)
-
-
-def _with_digit(stem: str, digit: str) -> Code:
-    return stem + digit if stem + digit in catalogue().titles else ""
-
-# %% ../../../nbs/evidence/rules/50_drugs.ipynb #d5b39a3e
+# %% ../../../nbs/evidence/rules/50_drugs.ipynb #3271746c
 def _poisoning(case: Case, dose: Dose, here: list[Finding]) -> None:
     line = " ".join(case.lines[dose.hit.passage.number : dose.hit.passage.number + 2])[:2000]
     digit = next((digit for digit, pattern in _INTENTS if re.search(pattern, line)), "1")
@@ -93,7 +80,28 @@ def _poisoning(case: Case, dose: Dose, here: list[Finding]) -> None:
                 bar(finding, "poisoning", code)
         case.add(code, "poisoning", dose.hit)
 
+# %% ../../../nbs/evidence/rules/50_drugs.ipynb #2117e6e0
+_BLAMED_BEFORE = re.compile(
+    r"\b(?:due to|2 / 2|secondary to|from|caused by|induced by|related to|attributed to|aggravated by|after (?:starting|taking)|(?:adverse|side) (?:effects?|reactions?) (?:of|to|from)(?: \w+){0,2}|(?:reaction|anaphylaxis|angioedema) to(?: \w+){0,2})(?: (?:his|her|the|a|an|new|recent|chronic|long term|prescribed|use of|iv|oral|therapeutic|high dose|antineoplastic|\w+ and))*$"
+)
+_BLAMED_AFTER = re.compile(r"^(?:induced|related|associated|toxicity|(?:adverse|side) effect)\b")
 
+# %% ../../../nbs/evidence/rules/50_drugs.ipynb #2f93c603
+def _drug_induced(case: Case, finding: Finding, cause: str) -> Code:
+    """The Index's entry for the same condition "due to drugs", if it has one."""
+    if finding.code == "T78.2":
+        return "T88.6"
+    present = finding.mention.keys | keys_of(cause)
+    names = [
+        name
+        for key in sorted(present)
+        for name in case.lexicon.filed_within(key, set(present))
+        if name.code and finding.mention.keys < name.keys
+    ]
+    best = max(names, key=lambda name: len(name.keys), default=None)
+    return specify(best.code if best else finding.code, finding.keys | keys_of(cause))
+
+# %% ../../../nbs/evidence/rules/50_drugs.ipynb #566d3400
 def _adverse_effect(case: Case, dose: Dose, here: list[Finding]) -> None:
     is_after = bool(_BLAMED_AFTER.search(dose.after))  # "steroid-induced hyperglycemia"
     effects = [
@@ -114,42 +122,43 @@ def _adverse_effect(case: Case, dose: Dose, here: list[Finding]) -> None:
             cause = "drug induced medication" + " chemotherapy antineoplastic cancer" * code.startswith("T45.1")
             case.replace(finding, _drug_induced(case, finding, cause), "adverse effect")
 
+# %% ../../../nbs/evidence/rules/50_drugs.ipynb #7d202956
+_MISSED_BEFORE = re.compile(
+    r"\b(?:ran out of|run out of|not (?:been )?taking|(?:stopped|quit) taking|missed|missing|skip\w*|ration\w+|under ?dos\w+|non ?(?:adheren|complian)\w+|forg[eo]t\w* to take|tak(?:es|ing) (?:only )?(?:less|half)|self discontinued|afford)(?: (?:of|with|to|his|her|the|their|doses?|most|many|several|some|\d+|prescribed))*$"
+)
+_MISSED_AFTER = re.compile(r"^(?:under ?dos|non ?(?:adheren|complian))")
+_TAKES_LESS = re.compile(
+    r"\b(?:tak\w+|took|using|uses) (?:\w+ ){0,3}@ (?:\w+ ){0,4}(?:than (?:prescribed|directed)|only (?:once|every|half|when)|(?:day|daily|week) (?:instead|rather|to (?:save|stretch))|irregularly|inconsistently|sporadically)"
+)
 
-def _drug_induced(case: Case, finding: Finding, cause: str) -> Code:
-    """The Index's entry for the same condition "due to drugs", if it has one."""
-    if finding.code == "T78.2":
-        return "T88.6"
-    present = finding.mention.keys | keys_of(cause)
-    names = [
-        name
-        for key in sorted(present)
-        for name in case.lexicon.filed_within(key, set(present))
-        if name.code and finding.mention.keys < name.keys
-    ]
-    best = max(names, key=lambda name: len(name.keys), default=None)
-    return specify(best.code if best else finding.code, finding.keys | keys_of(cause))
 
-# %% ../../../nbs/evidence/rules/50_drugs.ipynb #8e52a01c
+def _is_missed(dose: Dose) -> bool:
+    return bool(
+        _MISSED_BEFORE.search(dose.before)
+        or _TAKES_LESS.search(f"{dose.before} @ {dose.after}")
+        or (dose.before.endswith(("stopped", "discontinued")) and re.match(r"on (?:his|her|their) own", dose.after))
+        or _MISSED_AFTER.search(dose.after)
+    )
+
+# %% ../../../nbs/evidence/rules/50_drugs.ipynb #ad4f3c6c
+_REASONS = {
+    "Z91.120": r"cost|afford|financ|insurance|money|expens",
+    "Z91.138": r"forg[eo]t|unintention",
+    "Z91.128": r"intention|deliberat|on (?:his|her) own|because|side effect|chose",
+}
+
+
 def _underdosing(case: Case, dose: Dose) -> None:
-    if code := _with_digit(dose.medicine.poisoning, "6"):
+    context = dose.hit.token.context
+    is_said = context == "affirmed" or (context == "denied" and "been" in dose.before)
+    code = _with_digit(dose.medicine.poisoning, "6")
+    if code and is_said and not dose.before.startswith(("no ", "denies")):
         line = " ".join(case.lines[dose.hit.passage.number : dose.hit.passage.number + 2])[:1000]
-        is_poor, has_forgotten = (
-            re.search(r"cost|afford|financ|insurance|money|expens", line),
-            re.search(r"forg[eo]t|unintention", line),
-        )
-        why = (
-            "Z91.120"
-            if is_poor
-            else "Z91.138"
-            if has_forgotten
-            else "Z91.128"
-            if re.search(r"intention|deliberat|on (?:his|her) own|because|side effect|chose", line)
-            else "Z91.148"
-        )
+        why = next((reason for reason, pattern in _REASONS.items() if re.search(pattern, line)), "Z91.148")
         case.add(code, "underdosing", dose.hit)
         case.add(why, "underdosing", dose.hit)
 
-# %% ../../../nbs/evidence/rules/50_drugs.ipynb #69f55004
+# %% ../../../nbs/evidence/rules/50_drugs.ipynb #c8924834
 _ONGOING = re.compile(
     r"\b(?:on|continue[ds]?|cont|continuing|takes?|taking|uses?|using|long term|chronic|maintained|resumed?|refill\w*|increase|incr|decrease|home|medications?|meds|with|requiring)\b"
 )
@@ -159,9 +168,8 @@ _ENDED = re.compile(
 _BRIEF = re.compile(
     r"^(?:[^,]*? )?(?:for (?:\w+ ){1,2}(?:days?|weeks?)|x ?\d+ ?d\w*|prn|as needed|taper|burst|dose ?pa\w+|(?:was |is )?(?:stopped|discontinued)|cream|ointment|drops|nasal|sliding)\b"
 )
-_ALLERGIC_BEFORE = re.compile(r"\ballerg\w+ (?:to|:)(?: \w+ (?:and|,))*$")
 
-
+# %% ../../../nbs/evidence/rules/50_drugs.ipynb #1803746c
 def _is_long_term(dose: Dose) -> bool:
     dose = dose._replace(after=re.split(r"\b(?:and|plus|with)\b", dose.after)[0])
     is_listed = dose.hit.passage.sentence.section == "medications"
@@ -182,7 +190,38 @@ def _is_long_term(dose: Dose) -> bool:
         and not _BRIEF.search(dose.after)
     )
 
-# %% ../../../nbs/evidence/rules/50_drugs.ipynb #abd44478
+# %% ../../../nbs/evidence/rules/50_drugs.ipynb #9fb8a833
+_ALLERGIC_BEFORE = re.compile(r"\ballerg\w+ (?:to|:)(?: \w+ (?:and|,))*$")
+
+
+def _allergy(case: Case, dose: Dose, here: list[Finding]) -> None:
+    if dose.medicine.allergy:
+        case.add(dose.medicine.allergy, "drug allergy", dose.hit)
+    for finding in (f for f in here if f.code.startswith("T78.4")):
+        bar(finding, "drug allergy", dose.medicine.allergy)
+
+# %% ../../../nbs/evidence/rules/50_drugs.ipynb #5f5ea6f5
+def _code_dose(case: Case, dose: Dose, here: list[Finding]) -> None:
+    medicine, token, section = dose.medicine, dose.hit.token, dose.hit.passage.sentence.section
+    is_said = token.context == "affirmed" or (token.context == "uncertain" and case.practice == "inpatient")
+    is_now = token.time == "present" and section not in ("past history", "instructions")
+    is_current = is_now and (is_said or "accidental" in dose.before)
+    if token.context == "allergy" or (
+        is_said and (dose.after.startswith("allerg") or _ALLERGIC_BEFORE.search(dose.before))
+    ):
+        _allergy(case, dose, here)
+    elif _is_missed(dose):
+        _underdosing(case, dose)
+    elif is_current and (_POISONED_BEFORE.search(dose.before) or _POISONED_AFTER.search(dose.after)):
+        _poisoning(case, dose, here)
+    elif is_current and (_BLAMED_BEFORE.search(dose.before) or _BLAMED_AFTER.search(dose.after)):
+        _adverse_effect(case, dose, here)
+    elif is_said and medicine.long_term and _is_long_term(dose):
+        case.add(medicine.long_term, "long-term drug", dose.hit)
+    elif is_said and not medicine.long_term and section == "medications" and _is_long_term(dose):
+        case.add("Z79.899", "other drug", dose.hit)
+
+# %% ../../../nbs/evidence/rules/50_drugs.ipynb #d472f7e8
 def _start(finding: Finding) -> int:
     return finding.mention.span.start
 
@@ -191,53 +230,11 @@ def drugs(case: Case) -> None:
     """Give each medicine the code for the part that it plays."""
     findings = sorted(case.standing(), key=_start)
     for dose in (dose for passage in case.passages for dose in _doses(passage)):
-        medicine, token = dose.medicine, dose.hit.token
-        first, last = (bisect_left(findings, token.start + reach, key=_start) for reach in (-250, 250))
+        start = dose.hit.token.start
+        first, last = (bisect_left(findings, start + reach, key=_start) for reach in (-250, 250))
         here = [finding for finding in findings[first:last] if finding.mention.passage is dose.hit.passage]
-        if any(
-            f.mention.is_quoted and f.code[0] in "TZ" and f.mention.span.start <= token.start < f.mention.span.end
-            for f in here
-        ):
-            continue
-        is_said = token.context == "affirmed" or (token.context == "uncertain" and case.practice == "inpatient")
-        is_current = (
-            (is_said or "accidental" in dose.before)
-            and token.time == "present"
-            and dose.hit.passage.sentence.section not in ("past history", "instructions")
-        )
-        is_allergy = token.context == "allergy" or (
-            is_said and (dose.after.startswith("allerg") or _ALLERGIC_BEFORE.search(dose.before))
-        )
-        if is_allergy:
-            if medicine.allergy:
-                case.add(medicine.allergy, "drug allergy", dose.hit)
-            for finding in (f for f in here if f.code.startswith("T78.4")):
-                bar(finding, "drug allergy", medicine.allergy)
-        elif (
-            _MISSED_BEFORE.search(dose.before)
-            or _TAKES_LESS.search(f"{dose.before} @ {dose.after}")
-            or (dose.before.endswith(("stopped", "discontinued")) and re.match(r"on (?:his|her|their) own", dose.after))
-            or _MISSED_AFTER.search(dose.after)
-        ):
-            if (
-                token.context in ("affirmed", "denied")
-                and not dose.before.startswith(("no ", "denies"))
-                and (token.context == "affirmed" or "been" in dose.before)
-            ):
-                _underdosing(case, dose)
-        elif is_current and (_POISONED_BEFORE.search(dose.before) or _POISONED_AFTER.search(dose.after)):
-            _poisoning(case, dose, here)
-        elif is_current and (_BLAMED_BEFORE.search(dose.before) or _BLAMED_AFTER.search(dose.after)):
-            _adverse_effect(case, dose, here)
-        elif is_said and medicine.long_term and _is_long_term(dose):
-            case.add(medicine.long_term, "long-term drug", dose.hit)
-        elif (
-            is_said
-            and not medicine.long_term
-            and dose.hit.passage.sentence.section == "medications"
-            and _is_long_term(dose)
-        ):
-            case.add("Z79.899", "other drug", dose.hit)
+        if not any(f.mention.is_quoted and f.code[0] in "TZ" and _start(f) <= start < f.mention.span.end for f in here):
+            _code_dose(case, dose, here)
     for vague, rule in [(("T50.90", "T65.9"), "poisoning"), (("Z91.148",), "underdosing")]:
         named = [f for f in case.standing(vague[0][0]) if rule in f.rules and not f.code.startswith(vague)]
         for finding in case.standing(*vague) if named else []:

@@ -14,7 +14,7 @@ from ..rank.findings import Finding
 from .case import Case, bar, report_together
 from ...icd.rules import points_to
 
-# %% ../../../nbs/evidence/rules/35_infections.ipynb #1c247464
+# %% ../../../nbs/evidence/rules/35_infections.ipynb #5e451402
 class Organism(NamedTuple):
     """A germ, and its codes."""
 
@@ -23,7 +23,7 @@ class Organism(NamedTuple):
     pneumonia: Code
     agent: Code
 
-
+# %% ../../../nbs/evidence/rules/35_infections.ipynb #a89da33b
 _ORGANISMS = [
     Organism(r"methicillin resistant", "A41.02", "J15.212", "B95.62"),
     Organism(r"staph\w* aureus|methicillin s", "A41.01", "J15.211", "B95.61"),
@@ -45,6 +45,8 @@ _ORGANISMS = [
     Organism(r"gram negative", "A41.50", "J15.69", ""),
     Organism(r"respiratory syncytial", "", "J12.1", "B97.4"),
 ]
+
+# %% ../../../nbs/evidence/rules/35_infections.ipynb #7843b5c1
 _ANY_ORGANISM = re.compile("|".join(rf"\b({organism.pattern})" for organism in _ORGANISMS))
 
 
@@ -53,13 +55,11 @@ def organism_of(case: Case, finding: Finding) -> Organism | None:
     found = _ANY_ORGANISM.search(case.around(finding, 5, 12, affirmed=finding.mention.context == "affirmed"))
     return _ORGANISMS[found.lastindex - 1] if found and found.lastindex else None
 
-# %% ../../../nbs/evidence/rules/35_infections.ipynb #c8b49bf6
-_UNNAMED_SITE = ("A49", "B95", "B96", "B97", "B99")
+# %% ../../../nbs/evidence/rules/35_infections.ipynb #d410f79a
 _TAKES_AGENT = ("K25", "K26", "K27", "K29", "R78.81", "T81.4", "T83.5", "T84.5")
 
 
-def organisms(case: Case) -> None:
-    """Apply Section I.C.1.b."""
+def _name_organisms(case: Case) -> None:
     for finding in case.standing():
         is_sepsis, is_pneumonia = finding.code == "A41.9", finding.code in ("J18.9", "J18.1", "J15.9")
         takes_agent = finding.code.startswith(_TAKES_AGENT) or (
@@ -71,26 +71,31 @@ def organisms(case: Case) -> None:
                 case.replace(finding, code, "organism")
             elif code and (finding.code[0] != "K" or code == "B96.81" or finding.code > "K30"):
                 case.add(code, "organism", finding)
-    placed = {
-        f.mention.passage.number
-        for f in case.standing()
-        if not f.code.startswith(_UNNAMED_SITE) and f.code[0] in "AGHIJKLMNRT"
-    }
+
+# %% ../../../nbs/evidence/rules/35_infections.ipynb #5cda9297
+_UNNAMED_SITE = ("A49", "B95", "B96", "B97", "B99")
+
+
+def organisms(case: Case) -> None:
+    """Apply Section I.C.1.b."""
+    _name_organisms(case)
+    sited = (f for f in case.standing() if not f.code.startswith(_UNNAMED_SITE) and f.code[0] in "AGHIJKLMNRT")
+    placed = {f.mention.passage.number for f in sited}
     for finding in case.standing(*_UNNAMED_SITE):
         if not finding.rules and not finding.mention.is_quoted and finding.mention.passage.number in placed:
             bar(finding, "organism")
-    told = {code for f in case.standing("A40", "A41") for o in _ORGANISMS if o.sepsis == f.code for code in [o.agent]}
+    told = {o.agent for f in case.standing("A40", "A41") for o in _ORGANISMS if o.sepsis == f.code}
     for finding in case.standing("B95", "B96"):
         if finding.code in told:
             bar(finding, "organism")
 
-# %% ../../../nbs/evidence/rules/35_infections.ipynb #3f857f7b
+# %% ../../../nbs/evidence/rules/35_infections.ipynb #6f8ed096
 _ORGAN_FAILURES = ("N17", "J96.0", "J96.2", "J80", "G93.41", "K72.0", "D65")
 _BLAMES_SEPSIS = re.compile(
     r"sepsis (?:\S+ ){0,8}?(?:with|complicated by|causing|resulting in|associated|induced|related)\b|(?:due to|secondary to|from|caused by) (?:\w+ ){0,3}sepsis"
 )
 
-
+# %% ../../../nbs/evidence/rules/35_infections.ipynb #c93ef431
 def sepsis(case: Case) -> None:
     """Give severe sepsis its codes."""
     for finding in case.standing(*_ORGAN_FAILURES) if case.stated("A40", "A41") else []:

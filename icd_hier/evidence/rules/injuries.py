@@ -17,7 +17,7 @@ from ..retrieve.words import keys_of
 from .case import Case, bar, by_prefix
 from ...icd.catalogue import catalogue
 
-# %% ../../../nbs/evidence/rules/55_injuries.ipynb #dfc2d991
+# %% ../../../nbs/evidence/rules/55_injuries.ipynb #15cf354a
 _SEQUELA = re.compile(
     r"\b(?:sequelae?|late effects?|residual|(?:due to|from|secondary to|following) (?:an? |his |her )?(?:old|remote|prior|previous|healed))\b"
 )
@@ -25,7 +25,7 @@ _HEALING = re.compile(
     r"\b(?:subsequent|follow ?up|recheck|recovery phase|rehab\w*|healing|healed|(?:suture|staple|stitch|cast)\w* (?:removal|removed|taken out|change)|removal of (?:sutures|staples|stitches)|wound check|aftercare|non ?union|mal ?union|weeks? (?:status post|out from|after))\b"
 )
 
-
+# %% ../../../nbs/evidence/rules/55_injuries.ipynb #f8d074f0
 def _encounter(case: Case, finding: Finding) -> str:
     near, number = case.around(finding, 14, 30, affirmed=True), finding.mention.passage.number
     following = next(iter(case.lines[number + 1 : number + 2]), "")[:200]
@@ -44,7 +44,7 @@ def _encounter(case: Case, finding: Finding) -> str:
         )
     return ""
 
-
+# %% ../../../nbs/evidence/rules/55_injuries.ipynb #461ff0a7
 def seventh_characters(case: Case) -> None:
     """Make each code billable. An injury's external cause takes the injury's letter."""
     unfinished = [f for f in case.findings if f.code in catalogue().parents]
@@ -70,7 +70,7 @@ def seventh_characters(case: Case) -> None:
     for finding in case.standing("Z47.8", "Z48.0", "Z09") if main and said[main].startswith("subsequent") else []:
         bar(finding, "seventh character")
 
-# %% ../../../nbs/evidence/rules/55_injuries.ipynb #12946932
+# %% ../../../nbs/evidence/rules/55_injuries.ipynb #acf45619
 _AFTERCARE = re.compile(r"\b(?:aftercare|post ?op(?:erative)? (?:visit|check|follow ?up|care))\b")
 _OPERATIONS = {
     r"(?:knee|hip|shoulder|joint) (?:replacement|arthroplasty)": "Z47.1", r"amputation": "Z47.81", r"heart transplant": "Z48.21",
@@ -80,7 +80,7 @@ _OPERATIONS = {
     r"surg|ectomy|operat": "Z48.89",
 }  # fmt: skip
 
-
+# %% ../../../nbs/evidence/rules/55_injuries.ipynb #bdb0942b
 def aftercare(case: Case) -> None:
     """Choose the code for aftercare."""
     for hit in islice(case.affirmed(_AFTERCARE), 5):
@@ -97,7 +97,7 @@ def aftercare(case: Case) -> None:
             case.add(code, "aftercare", hit)
             return
 
-# %% ../../../nbs/evidence/rules/55_injuries.ipynb #6630764e
+# %% ../../../nbs/evidence/rules/55_injuries.ipynb #9d047c8e
 _EVENTS = [  # those that are told in too many ways for a name
     (re.compile(r"\bdriver\b[^\n]{0,80}\b(?:another (?:car|vehicle)|rear ended|t boned|by a car)"), "V43.52"),
     (re.compile(r"\bpassenger\b[^\n]{0,80}\b(?:another (?:car|vehicle)|rear ended|t boned|by a car)"), "V43.62"),
@@ -115,47 +115,32 @@ _EVENTS = [  # those that are told in too many ways for a name
     ),
 ]
 
-
-def external_causes(case: Case) -> None:
-    """Apply Section I.C.20."""
-    is_injured = any(
-        f.rank <= 2 or case.practice == "findings"
-        for f in case.stated("S", "T0", "T1", "T2", "T30", "T63", "T7", "M80")
-    )
-    causes = case.standing("V", "W", "X", "Y")
-    for finding in causes:
-        is_quoted = finding.mention.is_quoted
+# %% ../../../nbs/evidence/rules/55_injuries.ipynb #43660e7c
+def _sift_causes(case: Case, is_injured: bool) -> None:
+    for finding in case.standing("V", "W", "X", "Y"):
+        mention = finding.mention
         is_listed = (
             finding.standing == "diagnosis"
-            and (finding.mention.source == "clinical" or finding.code[0] in "VW")
-            and finding.mention.places[0] < 3
+            and (mention.source == "clinical" or finding.code[0] in "VW")
+            and mention.places[0] < 3
             and not finding.is_in_prose
         )
         is_loose = (
-            finding.mention.source != "clinical"
-            and (finding.mention.gaps > 0 or is_everyday(finding.mention) or len(finding.mention.places) == 1)
+            mention.source != "clinical"
+            and (mention.gaps > 0 or is_everyday(mention) or len(mention.places) == 1)
             and finding.code != "W19"
         )
-        if not is_quoted and (is_loose or finding.code == "X58" or not (is_injured or is_listed)):
+        is_in_story = finding.standing in ("complaint", "present illness", "indication", "", "hospital course")
+        if not mention.is_quoted and (is_loose or finding.code == "X58" or not (is_injured or is_listed)):
             bar(finding, "external cause")
-        elif (
-            is_injured
-            and finding.standing in ("complaint", "present illness", "indication", "", "hospital course")
-            and not is_loose
-        ):
+        elif is_injured and is_in_story and not is_loose:
             finding.rules.append("external cause")
-    for pattern, code in _EVENTS if is_injured else []:
-        if (
-            (hit := next(case.affirmed(pattern), None))
-            and hit.passage.sentence.section not in ("past history", "technique")
-            and not case.standing(code[:3])
-        ):
-            case.add(code, "external cause", hit)
-    for finding in case.standing("R29.6"):  # repeated falls, which the Index also files under "fall"
-        if (
-            len(finding.mention.places) == 1
-            and finding.mention.passage.words[finding.mention.places[0]].token.text != "falls"
-        ):
+
+# %% ../../../nbs/evidence/rules/55_injuries.ipynb #10c1350e
+def _keep_fullest_cause(case: Case) -> None:
+    for finding in case.standing("R29.6"):
+        places = finding.mention.places
+        if len(places) == 1 and finding.mention.passage.words[places[0]].token.text != "falls":
             bar(finding, "external cause")
     for vague, kin in [("W19", ("W0", "W1", "V")), ("V89", ("V",))]:
         fuller = [f for f in case.standing(*kin) if not f.code.startswith(vague)]
@@ -163,7 +148,22 @@ def external_causes(case: Case) -> None:
             fuller[0].standing = min(finding, fuller[0], key=lambda f: f.rank).standing
             bar(finding, "fullest", fuller[0].code)
 
-# %% ../../../nbs/evidence/rules/55_injuries.ipynb #2f9f471d
+# %% ../../../nbs/evidence/rules/55_injuries.ipynb #c7541f5b
+def external_causes(case: Case) -> None:
+    """Apply Section I.C.20."""
+    injuries = case.stated("S", "T0", "T1", "T2", "T30", "T63", "T7", "M80")
+    is_injured = any(f.rank <= 2 or case.practice == "findings" for f in injuries)
+    _sift_causes(case, is_injured)
+    for pattern, code in _EVENTS if is_injured else []:
+        if (
+            (hit := next(case.affirmed(pattern), None))
+            and hit.passage.sentence.section not in ("past history", "technique")
+            and not case.standing(code[:3])
+        ):
+            case.add(code, "external cause", hit)
+    _keep_fullest_cause(case)
+
+# %% ../../../nbs/evidence/rules/55_injuries.ipynb #1938b4cc
 _SCALE = re.compile(
     r"\b(?:nihss|nih stroke scale|national institutes of health stroke scale)(?: (?:score|of|was|is|[:=]))* ([0-3]?\d)\b"
 )
@@ -176,46 +176,47 @@ def stroke_scale(case: Case) -> None:
             bar(finding, "stroke scale")
         case.add(f"R29.7{int(hit.groups[0]):02}", "stroke scale", hit).standing = strokes[0].standing
 
-# %% ../../../nbs/evidence/rules/55_injuries.ipynb #26b2f101
+# %% ../../../nbs/evidence/rules/55_injuries.ipynb #5908a823
 _DEFICITS = {
     "G81": "5", "R53.1": "5", "M62.81": "5", "G83.2": "3", "G83.1": "4", "R47.01": "20", "R47.02": "21", "R47.1": "22", "R47.8": "28",
     "R13.1": "91", "R29.810": "92", "R27.0": "93", "R41.3": "11", "R41.8": "19", "G31.84": "19",
 }  # fmt: skip
 _STROKES = {"I60": "I69.0", "I61": "I69.1", "I62": "I69.2", "I63": "I69.3", "Z86.73": "I69.3", "I69": ""}
+
+# %% ../../../nbs/evidence/rules/55_injuries.ipynb #5c212b5a
+def _code_deficit(case: Case, stroke: Finding, deficit: Finding) -> None:
+    sides = deficit.keys & SIDES or deficit.mention.keys & SIDES
+    if sides or not deficit.code.startswith(("R53", "M62")):
+        stem = (by_prefix(_STROKES, stroke.code) or stroke.code[:5]) + by_prefix(_DEFICITS, deficit.code)
+        code = specify(stem, sides | (deficit.keys & {"nondominant"} or {"dominant"}))
+        if deficit.code.startswith("R13"):
+            case.add(code, "stroke sequela", deficit)
+        else:
+            case.replace(deficit, code, "stroke sequela")
+
+# %% ../../../nbs/evidence/rules/55_injuries.ipynb #79d81260
 _LASTING = re.compile(
     r"\b(?:residual|sequelae?|late effects?|old|prior|previous|history|remote|since|years? ago|last (?:year|month)|left over|status post|post stroke|in (?:19|20)\d\d)\b"
 )
+_LINKED = re.compile(
+    r"\b(?:residual|sequelae?|late effects?|with|due to|from|following|secondary to|result|after|since)\b"
+)
 
 
+def _is_old_cause(case: Case, stroke: Finding) -> bool:
+    near = case.around(stroke, 12, 12, affirmed=True)
+    is_old = (_LASTING.search(near) or stroke.standing == "past history") and "acute" not in stroke.keys
+    return bool(is_old and _LINKED.search(near))
+
+# %% ../../../nbs/evidence/rules/55_injuries.ipynb #0fef1398
 def stroke_sequelae(case: Case) -> None:
     """Join a past stroke to the deficits in its sentence."""
     by_passage = case.by_passage()
     for stroke in case.standing(*_STROKES)[:20]:
-        deficits = [
-            f
-            for f in by_passage.get(stroke.mention.passage.number, [])
-            if by_prefix(_DEFICITS, f.code) and not f.barred_by
-        ]
-        near = case.around(stroke, 12, 12, affirmed=True)
-        is_linked = re.search(
-            r"\b(?:residual|sequelae?|late effects?|with|due to|from|following|secondary to|result|after|since)\b", near
-        )
-        if (
-            deficits
-            and is_linked
-            and (_LASTING.search(near) or stroke.standing == "past history")
-            and "acute" not in stroke.keys
-        ):
-            for deficit in deficits:
-                sides = deficit.keys & SIDES or deficit.mention.keys & SIDES
-                if deficit.code[0] == "G" or not deficit.code.startswith(("R53", "M62")) or sides:
-                    code = specify(
-                        (by_prefix(_STROKES, stroke.code) or stroke.code[:5]) + by_prefix(_DEFICITS, deficit.code),
-                        sides | (deficit.keys & {"nondominant"} or {"dominant"}),
-                    )
-                    case.add(code, "stroke sequela", deficit) if deficit.code.startswith("R13") else case.replace(
-                        deficit, code, "stroke sequela"
-                    )
+        beside = by_passage.get(stroke.mention.passage.number, [])
+        deficits = [f for f in beside if by_prefix(_DEFICITS, f.code) and not f.barred_by]
+        for deficit in deficits if deficits and _is_old_cause(case, stroke) else []:
+            _code_deficit(case, stroke, deficit)
     for finding in case.stated("I69") if not case.standing("R13.1") else []:
         if finding.code.endswith("91") and not finding.mention.is_quoted:
             case.add(specify("R13.1", finding.keys), "additional code", finding)

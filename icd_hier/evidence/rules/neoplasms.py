@@ -10,7 +10,7 @@ import re
 
 from .case import Case, bar
 
-# %% ../../../nbs/evidence/rules/40_neoplasms.ipynb #c30ff78d
+# %% ../../../nbs/evidence/rules/40_neoplasms.ipynb #9769832c
 _METASTATIC = re.compile(r"\bmetastatic\b(?! (?:to|from|disease|work))")
 
 
@@ -30,7 +30,7 @@ def spread(case: Case) -> None:
     for finding in case.standing("C80.1", "D49.9") if primaries or case.standing("Z85") else []:
         bar(finding, "fullest", primaries[0].code if primaries else "")
 
-# %% ../../../nbs/evidence/rules/40_neoplasms.ipynb #52da9cca
+# %% ../../../nbs/evidence/rules/40_neoplasms.ipynb #ed630621
 _FROM_CANCER = re.compile(
     r"(?:due to|secondary to|from|of|in|related to|associated with|caused by) (?:\S+ ){0,4}(?:cancer|carcinoma|malignan|neoplas|metasta|lymphoma|myeloma|leukemia|tumor)"
 )
@@ -39,7 +39,7 @@ _FOR_THERAPY = re.compile(
 )
 _THERAPIES = {"chemotherapy": "Z51.11", "immunotherapy": "Z51.12", "radiation": "Z51.0", "radiotherapy": "Z51.0"}
 
-
+# %% ../../../nbs/evidence/rules/40_neoplasms.ipynb #1e346f45
 def cancer_care(case: Case) -> None:
     """Code what a cancer causes, and a visit to treat it."""
     for finding in case.stated("Z85") if not case.stated("C") else []:

@@ -5,42 +5,28 @@
 # %% auto #0
 __all__ = ['pregnancy', 'newborn']
 
-# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #133a8502
+# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #5b7b169f
 import re
 
 from ..rank.detail import claims, leaves, specify, without_seventh
+from ..rank.findings import Finding
 from ..retrieve.names import Keys
 from ..retrieve.words import keys_of
 from .case import Case, Hit, bar, by_prefix
 from ...icd.catalogue import catalogue
 
-# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #dbda31d8
-_WEEKS = re.compile(
-    r"\b(\d\d?)(?: \+ \d| (?:and )?\d / 7(?:th)?|\.\d)? (?:weeks?|wks?)(?:'s)?(?: (?:and )?\d days?)?(?= (?:of )?(?:gestation|pregnan|along|intrauterine|estimated gest|ega\b))"
-    r"|\b(\d\d?)w(?:\dd)?\b|(?:\bat|pregnan\w+ ,?|(?:ega|gestation\w*(?: age)?)(?: of| is| ,| :)?|g\d+ ?p\d+ ,?|currently|prenatal visit ,?|[a-z] ,) ?(\d\d?)(?: \+ \d| (?:and )?\d / 7(?:th)?)? (?:weeks?|wks?)\b(?! (?:ago|post|old|of age|after|since))"
-)
-_PREGNANT = re.compile(
-    r"\b(?:pregnant|weeks along|pregnancy|gestation|gestational|prenatal|antepartum|primigravida|g\d+ ?p\d+|gravida|in labor|hyperemesis gravidarum|vaginal delivery|cesarean|preeclampsia)\b"
-)
-_IS_NOW = re.compile(
-    r"\b(?:is (?:currently |now )?pregnant|pregnant (?:patient|woman|female|with)|(?:first|second|third) trimester|(?:intrauterine|term|twin) (?:pregnancy|gestation)|in pregnancy|prenatal visit)\b"
-)
-_DELIVERED = re.compile(
-    r"\b(?:delivered|(?:vaginal|cesarean|forceps|vacuum assisted) delivery|(?:primary|repeat|low transverse) (?:\w+ ){0,2}cesarean|live ?b(?:irth|orn))\b"
-)
-_INCIDENTAL = re.compile(r"\bpregnan\w+ (?:\S+ ){0,3}incidental|incidental(?:ly)? pregnan")
-_POSTPARTUM = re.compile(r"\b(?:post ?partum|puerper\w+)\b")
-_INFANT = re.compile(
-    r"\b(?:born (?:here |in this hospital )?(?:at|by|via|to)|birth history|(?:day|week|month) old|(?:year old|to a) (?:\S+ ){0,3}mother)\b"
-)
-
-
+# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #74e4b7bc
 def _now(hits: list[Hit]) -> list[Hit]:
     return [
         hit
         for hit in hits
         if hit.token.time == "present" and hit.passage.sentence.section not in ("past history", "family history")
     ]
+
+# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #9163e062
+_INFANT = re.compile(
+    r"\b(?:born (?:here |in this hospital )?(?:at|by|via|to)|birth history|(?:day|week|month) old|(?:year old|to a) (?:\S+ ){0,3}mother)\b"
+)
 
 
 def _is_infant(case: Case) -> bool:
@@ -49,7 +35,16 @@ def _is_infant(case: Case) -> bool:
         f.standing == "diagnosis" for f in case.standing("O", "Z33", "Z34", "Z37")
     )
 
+# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #bb1a46a7
+_WEEKS = re.compile(
+    r"\b(\d\d?)(?: \+ \d| (?:and )?\d / 7(?:th)?|\.\d)? (?:weeks?|wks?)(?:'s)?(?: (?:and )?\d days?)?(?= (?:of )?(?:gestation|pregnan|along|intrauterine|estimated gest|ega\b))"
+    r"|\b(\d\d?)w(?:\dd)?\b|(?:\bat|pregnan\w+ ,?|(?:ega|gestation\w*(?: age)?)(?: of| is| ,| :)?|g\d+ ?p\d+ ,?|currently|prenatal visit ,?|[a-z] ,) ?(\d\d?)(?: \+ \d| (?:and )?\d / 7(?:th)?)? (?:weeks?|wks?)\b(?! (?:ago|post|old|of age|after|since))"
+)
+_PREGNANT = re.compile(
+    r"\b(?:pregnant|weeks along|pregnancy|gestation|gestational|prenatal|antepartum|primigravida|g\d+ ?p\d+|gravida|in labor|hyperemesis gravidarum|vaginal delivery|cesarean|preeclampsia)\b"
+)
 
+# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #0d8865cc
 def _weeks(case: Case) -> tuple[int, Hit] | None:
     if _now(list(case.affirmed(_PREGNANT))) or any(f.standing == "diagnosis" for f in case.standing("O")):
         options = [
@@ -69,7 +64,50 @@ def _weeks(case: Case) -> tuple[int, Hit] | None:
 def _trimester(weeks: int) -> str:
     return "first" if weeks < 14 else "second" if weeks < 28 else "third"
 
-# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #82895225
+# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #32f2621e
+_IS_NOW = re.compile(
+    r"\b(?:is (?:currently |now )?pregnant|pregnant (?:patient|woman|female|with)|(?:first|second|third) trimester|(?:intrauterine|term|twin) (?:pregnancy|gestation)|in pregnancy|prenatal visit)\b"
+)
+
+
+def _is_pregnant(case: Case, obstetric: list[Finding]) -> bool:
+    return any(
+        f.standing == "diagnosis" and (f.code[:6] != "O34.21" or f.mention.is_quoted or "repeat" in f.keys)
+        for f in obstetric
+    ) or bool(_now(list(case.affirmed(_IS_NOW))))
+
+# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #24c831ee
+def _not_pregnant(case: Case) -> None:
+    for finding in case.standing("O34.21"):
+        case.replace(finding, "Z98.891", "history")
+    for finding in case.standing("O", "Z34", "Z33", "Z37", "Z3A") if case.practice != "findings" else []:
+        if finding.standing != "diagnosis":
+            bar(finding, "pregnancy")
+
+# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #25aa3245
+_DELIVERED = re.compile(
+    r"\b(?:delivered|(?:vaginal|cesarean|forceps|vacuum assisted) delivery|(?:primary|repeat|low transverse) (?:\w+ ){0,2}cesarean|live ?b(?:irth|orn))\b"
+)
+_IS_LATER = re.compile(r"post ?partum (?:visit|check|exam|follow)|(?:days?|weeks?) (?:after|status post|post ?partum)")
+
+
+def _births(case: Case) -> list[Hit]:
+    if _IS_LATER.search(case.text):
+        return []
+    return [hit for hit in _now(list(case.affirmed(_DELIVERED))) if hit.passage.sentence.section != "plan"]
+
+# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #ec88a0db
+_POSTPARTUM = re.compile(r"\b(?:post ?partum|puerper\w+)\b")
+
+
+def _stage(case: Case, weeks: tuple[int, Hit] | None, births: list[Hit]) -> Keys:
+    if not weeks and not births and any(case.affirmed(_POSTPARTUM)):
+        return keys_of("puerperium")
+    said = re.search(r"(first|second|third) trimester", case.text)
+    trimester = _trimester(weeks[0]) if weeks else said[1] if said else ""
+    return keys_of(f"pregnancy {trimester} trimester")
+
+# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #462b3a03
 _OBSTETRIC = {
     "N39.0": "O23.4", "N30": "O23.1", "N10": "O23.0", "N12": "O23.0", "N76": "O23.59", "I10": "O10.0", "R11": "O21.9",
     "E10": "O24.0+", "E11": "O24.1+", "E66": "O99.21+", "E": "O99.28+", "D5": "O99.0+", "D6": "O99.0+", "D68": "O99.1+", "D69": "O99.1+",
@@ -77,6 +115,17 @@ _OBSTETRIC = {
     "K": "O99.6+", "K64": "O22.4", "L": "O99.7+", "A": "O98.8+", "B": "O98.8+", "B0": "O98.5+", "B1": "O98.4+", "B20": "O98.7+", "Z21": "O98.7+",
     "B9": "", "U07.1": "O98.5+", "C": "O9A.1+", "S": "O9A.2+", "Z22.330": "O99.82",
 }  # fmt: skip
+
+
+def _add_obstetric_codes(case: Case, stage: Keys) -> None:
+    for finding in case.standing():
+        if (finding.rank <= 2 or case.practice == "findings") and (stem := by_prefix(_OBSTETRIC, finding.code)):
+            code = specify(stem.rstrip("+"), finding.keys | stage)
+            case.add(code, "pregnancy", finding)
+            if stem[-1] != "+":
+                bar(finding, "pregnancy", code)
+
+# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #03f2b2a8
 _PHASES = keys_of("pregnancy childbirth puerperium trimester first second third")
 
 
@@ -92,7 +141,7 @@ def _at_stage(code: str, stage: Keys, keys: Keys) -> str:
             return other
     return specify(code, keys | stage)
 
-
+# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #57881ed4
 def _in_childbirth(code: str) -> str:
     """The leaf that says the same of a delivery, if there is one."""
     same = (
@@ -102,56 +151,83 @@ def _in_childbirth(code: str) -> str:
     )
     return next((leaf for leaf in same if "childbirth" in claims(leaf).keys), code)
 
-# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #e7a3ea28
+# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #68cdcb94
+def _add_weeks(case: Case, count: int, hit: Hit, is_routine: bool) -> None:
+    for finding in case.standing("Z3A"):
+        bar(finding, "weeks")
+    case.add(f"Z3A.{1 if count < 8 else 49 if count > 42 else count:02}", "weeks", hit).standing = "diagnosis"
+    if is_routine and not case.standing("Z34", "Z33.2"):
+        case.add("Z34.90", "pregnancy", hit).standing = "diagnosis"
+
+# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #a820d97c
+def _add_outcome(case: Case, birth: Hit, is_complicated: bool) -> None:
+    case.add("Z37.2" if "twin" in case.text else "Z37.0", "delivery", birth).standing = "diagnosis"
+    if not is_complicated and not case.standing("O80"):
+        case.add("O82" if "cesarean" in birth.text else "O80", "delivery", birth).standing = "diagnosis"
+
+# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #adf501cb
+def _specify_supervision(case: Case, weeks: tuple[int, Hit] | None) -> None:
+    if weeks:
+        for finding in case.standing("Z34"):
+            finding.code = finding.code[:5] + str(1 + (weeks[0] >= 14) + (weeks[0] >= 28))
+    if gravida := re.search(r"\b(?:g|gravida )(\d+)", case.text):
+        for finding in case.standing("Z34.9"):
+            finding.code = f"Z34.{0 if gravida[1] == '1' else 8}{finding.code[-1]}"
+
+# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #e2605a12
+def _bar_contradictions(case: Case, complications: list[Finding], births: list[Hit]) -> None:
+    for finding in case.standing("O80", "O82") if case.standing("Z39") else []:
+        bar(finding, "delivery")
+    for gestational in case.stated("O24.4")[:1]:
+        for finding in case.standing("Z79.4", "Z79.84"):
+            bar(finding, "pregnancy", gestational.code)
+    for finding in case.standing("Z38") if births else []:  # that code is for the baby's own record
+        bar(finding, "delivery")
+    if complications:
+        for finding in case.standing("O80", "Z34", "Z33.1"):
+            bar(finding, "pregnancy", complications[0].code)
+    elif case.standing("Z34", "O80"):
+        for finding in case.standing("Z33.1"):
+            bar(finding, "pregnancy")
+
+# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #2f1bfda8
+def _weeks_and_outcome(case: Case, weeks: tuple[int, Hit] | None, births: list[Hit]) -> None:
+    complications = [f for f in case.stated("O") if f.code != "O80"]
+    is_lost = any(f.code < "O09" for f in complications)
+    if weeks and not is_lost:
+        _add_weeks(case, *weeks, is_routine=not complications and not births)
+    if births and not is_lost and not case.standing("Z37"):
+        _add_outcome(case, births[0], bool(complications))
+    _specify_supervision(case, weeks)
+    _bar_contradictions(case, complications, births)
+
+# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #5ec3c994
+_INCIDENTAL = re.compile(r"\bpregnan\w+ (?:\S+ ){0,3}incidental|incidental(?:ly)? pregnan")
+
+
 def pregnancy(case: Case) -> None:
     """Apply Section I.C.15."""
     if _is_infant(case):
         return
     weeks, obstetric = _weeks(case), [f for f in case.stated("O", "Z34", "Z33.1", "Z3A") if f.rank <= 6]
-    is_named = [f for f in obstetric if f.mention.is_quoted and "unspecified" in f.mention.name and not weeks]
     if "incidental" in case.text and (hit := next(case.affirmed(_INCIDENTAL), None)):
         case.add("Z33.1", "pregnancy", hit)
         return
-    if (
-        not weeks
-        and not any(
-            f.standing == "diagnosis" and (f.code[:6] != "O34.21" or f.mention.is_quoted or "repeat" in f.keys)
-            for f in obstetric
-        )
-        and not _now(list(case.affirmed(_IS_NOW)))
-    ):
-        for finding in case.standing("O34.21"):
-            case.replace(finding, "Z98.891", "history")
-        for finding in case.standing("O", "Z34", "Z33", "Z37", "Z3A") if case.practice != "findings" else []:
-            if finding.standing != "diagnosis":
-                bar(finding, "pregnancy")
+    if not weeks and not _is_pregnant(case, obstetric):
+        _not_pregnant(case)
         return
-    is_later = is_named or re.search(
-        r"post ?partum (?:visit|check|exam|follow)|(?:days?|weeks?) (?:after|status post|post ?partum)", case.text
-    )
-    births = (
-        []
-        if is_later
-        else [hit for hit in _now(list(case.affirmed(_DELIVERED))) if hit.passage.sentence.section != "plan"]
-    )
-    is_after = not weeks and not births and any(case.affirmed(_POSTPARTUM))
-    said = re.search(r"(first|second|third) trimester", case.text)
-    trimester = _trimester(weeks[0]) if weeks else said[1] if said else ""
-    stage = keys_of("puerperium" if is_after else f"pregnancy {trimester} trimester")
-    for finding in case.standing():
-        stem = by_prefix(_OBSTETRIC, finding.code) if finding.rank <= 2 or case.practice == "findings" else ""
-        if stem and not is_named:
-            code = specify(stem.rstrip("+"), finding.keys | stage)
-            case.add(code, "pregnancy", finding)
-            if stem[-1] != "+":
-                bar(finding, "pregnancy", code)
+    is_named = not weeks and any(f.mention.is_quoted and "unspecified" in f.mention.name for f in obstetric)
+    births = [] if is_named else _births(case)
+    stage = _stage(case, weeks, births)
+    if not is_named:
+        _add_obstetric_codes(case, stage)
     for finding in case.standing("O", "Z34"):
         if not finding.mention.is_quoted or (weeks and "trimester" not in finding.mention.name):
             code = _at_stage(without_seventh(finding.code), stage, finding.keys)
             finding.code = _in_childbirth(code) if births else code
     _weeks_and_outcome(case, weeks, births)
 
-# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #c1ab6e33
+# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #fba6bde1
 _BORN = re.compile(r"\bborn (?:here|in this hospital|at \d+|by|via|to a)")
 
 
@@ -170,38 +246,3 @@ def newborn(case: Case) -> None:
         for finding in case.standing("Z38"):
             bar(finding, "newborn")
         case.add("Z38.01" if "cesarean" in case.text else "Z38.00", "newborn", hit).standing = "diagnosis"
-
-# %% ../../../nbs/evidence/rules/45_pregnancy.ipynb #ff060b0a
-def _weeks_and_outcome(case: Case, weeks: tuple[int, Hit] | None, births: list[Hit]) -> None:
-    complications = [f for f in case.stated("O") if f.code != "O80"]
-    is_lost, count = any(f.code < "O09" for f in complications), weeks[0] if weeks else 0
-    if weeks and not is_lost:
-        for finding in case.standing("Z3A"):
-            bar(finding, "weeks")
-        case.add(f"Z3A.{1 if count < 8 else 49 if count > 42 else count:02}", "weeks", weeks[1]).standing = "diagnosis"
-        if not complications and not births and not case.standing("Z34", "Z33.2"):
-            case.add("Z34.90", "pregnancy", weeks[1]).standing = "diagnosis"
-    if births and not is_lost and not case.standing("Z37"):
-        case.add("Z37.2" if "twin" in case.text else "Z37.0", "delivery", births[0]).standing = "diagnosis"
-        if not complications and not case.standing("O80"):
-            case.add("O82" if "cesarean" in births[0].text else "O80", "delivery", births[0]).standing = "diagnosis"
-    for finding in case.standing("Z34") if weeks else []:
-        finding.code = finding.code[:5] + str(1 + (count >= 14) + (count >= 28))
-    for finding in case.standing("O80", "O82") if case.standing("Z39") else []:
-        bar(finding, "delivery")
-    gravida = re.search(r"\b(?:g|gravida )(\d+)", case.text)
-    for finding in case.standing("Z34.9") if gravida else []:
-        finding.code = f"Z34.{0 if gravida and gravida[1] == '1' else 8}{finding.code[-1]}"
-    for gestational in case.stated("O24.4")[:1]:  # its own code says how it is treated
-        for finding in case.standing("Z79.4", "Z79.84"):
-            bar(finding, "pregnancy", gestational.code)
-    for finding in case.standing("Z38") if births else []:  # that code is for the baby's own record
-        bar(finding, "delivery")
-    for finding in (
-        case.standing("O80", "Z34", "Z33.1")
-        if complications
-        else case.standing("Z33.1")
-        if case.standing("Z34", "O80")
-        else []
-    ):
-        bar(finding, "pregnancy", complications[0].code if complications else "")

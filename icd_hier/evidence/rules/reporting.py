@@ -16,7 +16,7 @@ from ..rank.plausibility import is_everyday
 from ..retrieve.mentions import Passage
 from .case import Case, bar, by_prefix
 
-# %% ../../../nbs/evidence/rules/20_reporting.ipynb #60217d79
+# %% ../../../nbs/evidence/rules/20_reporting.ipynb #69bff0a4
 _COLUMNS = ["course", "history", "family", "screening", "exposure"]
 
 
@@ -30,7 +30,7 @@ def counterpart(code: Code, column: str) -> str:
     """The code for a history of `code`, for a screening for it, and so on. Empty if there is none."""
     return by_prefix(_column(column), code).strip("-")
 
-# %% ../../../nbs/evidence/rules/20_reporting.ipynb #e758ae5f
+# %% ../../../nbs/evidence/rules/20_reporting.ipynb #5c3f8c32
 _OWN_CODES = {
     "family": ("Z80", "Z81", "Z82", "Z83", "Z84"),
     "screening": ("Z11", "Z12", "Z13", "Z36", "Z00", "Z01"),
@@ -44,7 +44,7 @@ def _before_history(code: Code) -> Code:
     """The condition that a history code is for, since "her mother has a history of stroke" finds one."""
     return next((prefix for prefix, value in _column("history").items() if value == code), code)
 
-
+# %% ../../../nbs/evidence/rules/20_reporting.ipynb #c47174b8
 def who_and_whether(case: Case) -> None:
     """Bar what is not affirmed of the patient, and give the code that is made for its context."""
     for finding in case.standing():
@@ -57,7 +57,7 @@ def who_and_whether(case: Case) -> None:
         else:
             bar(finding, context)
 
-# %% ../../../nbs/evidence/rules/20_reporting.ipynb #1c9966a1
+# %% ../../../nbs/evidence/rules/20_reporting.ipynb #99787e8d
 _CONFIRMED_ONLY = ("B20", "A92.5", "U07.1", "J09", "J10")
 _DISMISSED = re.compile(
     r"\b(?:initial(?:ly)?|at first|on admission|but|however|excluded|ruled out|unlikely|negative)\b"
@@ -80,11 +80,7 @@ def uncertainty(case: Case) -> None:
             else:
                 bar(finding, "uncertain")
 
-# %% ../../../nbs/evidence/rules/20_reporting.ipynb #495a8c31
-_SAME = re.compile(r"\b(?:same|as above|unchanged)\b")
-_OWN_SECTION = {"allergies": ("Z88", "Z91.0"), "family history": _OWN_CODES["family"], "medications": ("Z79",)}
-
-
+# %% ../../../nbs/evidence/rules/20_reporting.ipynb #91419242
 def _keywords(case: Case) -> Passage | None:
     """A list of search terms that an archive has put after a report: no clause, many commas, and words that repeat."""
     words = case.passages[-1].words if len(case.passages) > 3 else []
@@ -98,29 +94,11 @@ def _keywords(case: Case) -> Passage | None:
     is_glued = is_apart and case.passages[-1].sentence.tokens[0].start - case.passages[-2].sentence.tokens[-1].end == 1
     return case.passages[-1] if is_apart and len(words) < 120 and (is_glued or len(keys) < len(words)) else None
 
-
-def sections(case: Case) -> None:
-    """Bar what stands where no diagnosis is made, and let the final diagnosis override an earlier one."""
-    silent = {"instructions", "medications", "allergies", "family history"}
-    silent |= set() if case.practice == "findings" else {"technique", "review of systems"}
-    final = [
-        line
-        for line, passage in zip(case.lines, case.passages, strict=True)
-        if passage.sentence.section == "final diagnosis"
-    ]
-    is_overridden = not any(map(_SAME.search, final)) and any(
-        f.mention.passage.sentence.section == "final diagnosis" for f in case.findings
-    )
-    keywords = _keywords(case)
-    own = max(
-        (
-            p.number
-            for p in case.passages
-            if p.sentence.section == "assessment" and p.sentence.heading.startswith("assessment")
-        ),
-        default=-1,
-    )
-    for finding in case.findings:  # a study's impression, copied into a note that has an assessment of its own
+# %% ../../../nbs/evidence/rules/20_reporting.ipynb #56a69cb7
+def _demote_copied_impressions(case: Case) -> None:
+    assessments = (p for p in case.passages if p.sentence.section == "assessment")
+    own = max((p.number for p in assessments if p.sentence.heading.startswith("assessment")), default=-1)
+    for finding in case.findings:
         passage = finding.mention.passage
         if (
             passage.number < own
@@ -128,6 +106,28 @@ def sections(case: Case) -> None:
             and any(p.sentence.section == "results" for p in case.passages[max(passage.number - 8, 0) : passage.number])
         ):
             finding.standing = "results"
+
+# %% ../../../nbs/evidence/rules/20_reporting.ipynb #2ef6f199
+_SAME = re.compile(r"\b(?:same|as above|unchanged)\b")
+
+
+def _has_new_final_diagnosis(case: Case) -> bool:
+    pairs = zip(case.lines, case.passages, strict=True)
+    final = (line for line, passage in pairs if passage.sentence.section == "final diagnosis")
+    return not any(map(_SAME.search, final)) and any(
+        f.mention.passage.sentence.section == "final diagnosis" for f in case.findings
+    )
+
+# %% ../../../nbs/evidence/rules/20_reporting.ipynb #83ab1eca
+_OWN_SECTION = {"allergies": ("Z88", "Z91.0"), "family history": _OWN_CODES["family"], "medications": ("Z79",)}
+
+
+def sections(case: Case) -> None:
+    """Bar what stands where no diagnosis is made, and let the final diagnosis override an earlier one."""
+    silent = {"instructions", "medications", "allergies", "family history"}
+    silent |= set() if case.practice == "findings" else {"technique", "review of systems"}
+    is_overridden, keywords = _has_new_final_diagnosis(case), _keywords(case)
+    _demote_copied_impressions(case)
     for finding in case.standing():
         is_own = finding.code.startswith((*_OWN_SECTION.get(finding.standing, ()), "Z53.3", "Z66"))
         if (finding.standing in silent and not is_own) or finding.mention.passage is keywords:
@@ -143,8 +143,7 @@ def sections(case: Case) -> None:
         ):
             bar(finding, "section")
 
-# %% ../../../nbs/evidence/rules/20_reporting.ipynb #c8554edd
-_HISTORY = re.compile(r"\b(?:history|prior|previous|past|remote|former|old)\b")
+# %% ../../../nbs/evidence/rules/20_reporting.ipynb #52e5e1b4
 _ACTIVE_CANCER = re.compile(
     r"\b(?:(?:on|undergoing|receiving|continues?|taking) (?:\w+ ){0,2}(?:\w*therapy|chemo\w*|radiation|treatment|tamoxifen|\w+rozole|\w+mab|\w+nib|leuprolide|lupron|arimidex)"
     r"|metasta\w+|active|recurrent|recurrence|newly|recently diagnosed|progress\w+|stage (?:4|iv)|untreated|watchful|surveillance)\b"
@@ -152,18 +151,16 @@ _ACTIVE_CANCER = re.compile(
 _CURED = re.compile(
     r"no (?:clinical )?(?:evidence of )?(?:recurren\w+|(?:active |residual )?disease)|(?:treatment|therapy) (?:was |is )?completed|completed (?:\w+ )?(?:treatment|therapy)|(?:cancer|disease) free|\bcured\b|survivor|status post (?:\w+ ){0,2}\w+ectomy (?:in )?(?:19|20[01])\d"
 )
-
-
 _PRIMARY_GONE = re.compile(r"primary (?:\w+ ){0,3}(?:resected|excised|removed|eradicated).{0,80}\bno ", re.DOTALL)
 
-
+# %% ../../../nbs/evidence/rules/20_reporting.ipynb #62cd1238
 def _is_past_cancer(case: Case, finding: Finding, is_past: bool) -> bool:
     if _ACTIVE_CANCER.search(case.around(finding, 6, 14, affirmed=True)):
         return False
     is_cured = _CURED.search(case.around(finding, 3)) or ("remission" in finding.keys and finding.code < "C81")
     return bool(is_cured) or (is_past and counterpart(finding.code, "course") == "acute")
 
-# %% ../../../nbs/evidence/rules/20_reporting.ipynb #b6cc86cf
+# %% ../../../nbs/evidence/rules/20_reporting.ipynb #b611d4ea
 def _is_operated(finding: Finding) -> bool:
     """Whether the condition only names an operation, as in "hernia repair"."""
     after = finding.mention.passage.words[finding.mention.places[-1] + 1 :][:1]
@@ -172,6 +169,9 @@ def _is_operated(finding: Finding) -> bool:
         and word.key in ("repair", "surgery", "removal", "excision", "resection", "extraction", "release", "clipping")
         for word in after
     )
+
+# %% ../../../nbs/evidence/rules/20_reporting.ipynb #f21e2291
+_HISTORY = re.compile(r"\b(?:history|prior|previous|past|remote|former|old)\b")
 
 
 def _is_past(case: Case, finding: Finding) -> bool:
@@ -206,7 +206,7 @@ def _is_past(case: Case, finding: Finding) -> bool:
         return finding.time == "history"
     return is_past and counterpart(finding.code, "course") == "acute" and not finding.keys & {"chronic", "sequela"}
 
-
+# %% ../../../nbs/evidence/rules/20_reporting.ipynb #db7419a0
 def history(case: Case) -> None:
     """Give what is over its history code, unless the note has the same condition as a present diagnosis."""
     past = {finding: _is_past(case, finding) for finding in case.standing()}
@@ -223,7 +223,7 @@ def history(case: Case) -> None:
             else:
                 bar(finding, "history")
 
-# %% ../../../nbs/evidence/rules/20_reporting.ipynb #1e94f1c3
+# %% ../../../nbs/evidence/rules/20_reporting.ipynb #ae50aef3
 _STATUSES = ("Z89", "Z90", "Z92", "Z93", "Z94", "Z95", "Z96", "Z97", "Z98")
 _OPERATION = re.compile(
     r"(?:ectomy|plasty|otomy|ostomy|pexy|desis|bypass|replacement|transplant|amputation|fusion|graft|ligation|surgery|therapy|radiation|placement|repair|stent)\b"

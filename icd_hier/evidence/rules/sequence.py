@@ -13,7 +13,7 @@ from ..rank.findings import Finding
 from ...icd.catalogue import title
 from ...icd.rules import points_to
 
-# %% ../../../nbs/evidence/rules/80_sequence.ipynb #79053071
+# %% ../../../nbs/evidence/rules/80_sequence.ipynb #b82b008d
 _SECONDARY = ("V", "W", "X", "Y", "Z3A", "Z37", "Z23", "Z66", "Z68", "Z7", "Z8", "Z9", "B95", "B96", "B97", "R65")
 
 
@@ -25,32 +25,40 @@ def _is_secondary(finding: Finding) -> bool:
         or "classified elsewhere" in title(finding.code).replace("not elsewhere", "")
     )
 
+# %% ../../../nbs/evidence/rules/80_sequence.ipynb #dc7d84cb
+_DIAGNOSING = ("assessment", "final diagnosis", "earlier diagnosis", "hospital course", "plan")
+
 
 def _place(finding: Finding) -> tuple[bool, int, bool, bool, bool, int]:
-    sentence = finding.mention.passage.sentence
+    sentence, start = finding.mention.passage.sentence, finding.mention.span.start
     is_primary = bool(re.search("primary|principal", f"{sentence.label} {sentence.heading}"))
-    is_background = (
-        finding.time == "history" and finding.is_in_prose
-    )  # "a man with a history of asthma, who now has ..."
+    is_background = finding.time == "history" and finding.is_in_prose  # "a man with a history of asthma, who ..."
     if finding.standing != "diagnosis" or is_background:
         return _is_secondary(finding), 1 + (finding.rank > 6), True, True, is_background, 0
-    is_promoted = sentence.section not in (
-        "assessment",
-        "final diagnosis",
-        "earlier diagnosis",
-        "hospital course",
-        "plan",
+    is_final, is_promoted = sentence.section == "final diagnosis", sentence.section not in _DIAGNOSING
+    return _is_secondary(finding), 0, not is_final, not is_primary, is_promoted, start
+
+# %% ../../../nbs/evidence/rules/80_sequence.ipynb #f5c2300b
+_BACKGROUND = ("E", "F", "I10", "I11", "I12", "I13", "I25", "N18", "K21", "D64", "G47", "M19", "M81", "J44.9", "Z")
+
+
+def _is_symptom(finding: Finding) -> bool:
+    return finding.code.startswith(("R", "M25.5", "M79.6", "N92", "N93", "N94", "K80.5")) and finding.code[:3] != "R65"
+
+
+def _accounts_for(other: Finding, symptom: Finding) -> bool:
+    """A symptom is not first if a diagnosis is listed with it or right after it, unless that is a common chronic one (II.A, IV.D)."""
+    distance = other.mention.passage.number - symptom.mention.passage.number
+    is_diagnosis = other.rank == 0 and not (
+        _is_symptom(other) or _is_secondary(other) or other.code.startswith(_BACKGROUND)
     )
     return (
-        _is_secondary(finding),
-        0,
-        sentence.section != "final diagnosis",
-        not is_primary,
-        is_promoted,
-        finding.mention.span.start,
+        _is_symptom(symptom)
+        and is_diagnosis
+        and 0 <= distance <= 1 + (symptom.mention.passage.sentence.section == "final diagnosis")
     )
 
-# %% ../../../nbs/evidence/rules/80_sequence.ipynb #ea238cad
+# %% ../../../nbs/evidence/rules/80_sequence.ipynb #b49ef905
 def _goes_before(other: Finding, first: Finding) -> bool:
     is_beside = other.mention.passage is first.mention.passage
     if (other.code.startswith(("Z51.0", "Z51.1", "Z38", "Z12.11", "Z00.0", "Z00.1", "Z01.81")) and other.rank < 6) or (
@@ -81,27 +89,7 @@ def _goes_before(other: Finding, first: Finding) -> bool:
         and points_to(first.code, "Code first", other.code)
     )
 
-
-_BACKGROUND = ("E", "F", "I10", "I11", "I12", "I13", "I25", "N18", "K21", "D64", "G47", "M19", "M81", "J44.9", "Z")
-
-
-def _is_symptom(finding: Finding) -> bool:
-    return finding.code.startswith(("R", "M25.5", "M79.6", "N92", "N93", "N94", "K80.5")) and finding.code[:3] != "R65"
-
-
-def _accounts_for(other: Finding, symptom: Finding) -> bool:
-    """A symptom is not first if a diagnosis is listed with it or right after it, unless that is a common chronic one (II.A, IV.D)."""
-    distance = other.mention.passage.number - symptom.mention.passage.number
-    is_diagnosis = other.rank == 0 and not (
-        _is_symptom(other) or _is_secondary(other) or other.code.startswith(_BACKGROUND)
-    )
-    return (
-        _is_symptom(symptom)
-        and is_diagnosis
-        and 0 <= distance <= 1 + (symptom.mention.passage.sentence.section == "final diagnosis")
-    )
-
-
+# %% ../../../nbs/evidence/rules/80_sequence.ipynb #62c8bfb0
 def first_listed(findings: Sequence[Finding]) -> Finding:
     """The one of `findings`, which are all reported, that is listed first. Where the note sets no order, theirs holds."""
     ordered = sorted(findings, key=_place)[:300]

@@ -19,13 +19,13 @@ from .case import Case, bar
 from ...icd.catalogue import nearest_listed, title
 from ...icd.codes import common_start
 
-# %% ../../../nbs/evidence/rules/25_specificity.ipynb #19b60081
-_SIDE_IS_THE_DISEASE = ("I4", "I50", "K5", "Q2")  # right heart failure is not heart failure on the right
-
-
+# %% ../../../nbs/evidence/rules/25_specificity.ipynb #908caddb
 def side_of(code: Code) -> str:
     """The side that a code's title names, if any."""
     return min(claims(code).keys & SIDES, default="")
+
+# %% ../../../nbs/evidence/rules/25_specificity.ipynb #f955bc86
+_SIDE_IS_THE_DISEASE = ("I4", "I50", "K5", "Q2")  # right heart failure is not heart failure on the right
 
 
 @cache
@@ -48,7 +48,7 @@ def on_side(code: Code, side: str) -> Code:
         default=code,
     )
 
-# %% ../../../nbs/evidence/rules/25_specificity.ipynb #5d90d700
+# %% ../../../nbs/evidence/rules/25_specificity.ipynb #44640967
 def _sides_by_word(case: Case) -> dict[str, Counter[str]]:
     """How often each side comes just before each word; under the empty key, before any."""
     sides = defaultdict[str, Counter[str]](Counter)
@@ -63,7 +63,7 @@ def _sides_by_word(case: Case) -> dict[str, Counter[str]]:
                         sides[key][word.key] += 1
     return sides
 
-
+# %% ../../../nbs/evidence/rules/25_specificity.ipynb #e18a21ad
 def _side(finding: Finding, by_word: dict[str, Counter[str]]) -> str:
     if own := finding.keys & SIDES:
         return min(own)
@@ -82,7 +82,7 @@ def _side(finding: Finding, by_word: dict[str, Counter[str]]) -> str:
         return "bilateral" if votes is not by_word[""] else ""
     return next((side for side, count in votes.items() if count >= 0.75 * votes.total()), "")
 
-
+# %% ../../../nbs/evidence/rules/25_specificity.ipynb #b2c5d02c
 def laterality(case: Case) -> None:
     """Apply Section I.B.13."""
     by_word = _sides_by_word(case)
@@ -103,7 +103,7 @@ def laterality(case: Case) -> None:
             for other in codes[1:]:
                 case.add(other, "both sides", finding)
 
-# %% ../../../nbs/evidence/rules/25_specificity.ipynb #bdca57cc
+# %% ../../../nbs/evidence/rules/25_specificity.ipynb #d88b47d7
 _HE, _SHE = re.compile(r"\b(?:he|his|male|man|gentleman|boy)\b"), re.compile(r"\b(?:she|her|female|woman|lady|girl)\b")
 
 
@@ -145,36 +145,19 @@ def following_detail(case: Case) -> None:
                 code = specify(finding.code, finding.keys.union(*words) - (SIDES - finding.keys), finding.keys)
                 finding.code = code if claims(code).keys > claims(finding.code).keys else finding.code
 
-# %% ../../../nbs/evidence/rules/25_specificity.ipynb #7efe7994
-def _says_less(vague: Finding, full: Finding) -> bool:
-    if "C77" <= vague.code < "C79.9" and vague.code[:5] != full.code[:5]:
-        return False  # each site of spread has its own code
-    less, more = claims(without_seventh(vague.code)), claims(without_seventh(full.code))
-    if (
-        vague.code[:3] == full.code[:3]
-        and vague.code[0] not in "RZ"
-        and vague.code[:3] not in ("E08", "E09", "E10", "E11", "E13")
-    ):
-        is_inside = (
-            less.keys - word_list("weak")
-            < more.keys.union(*(group for group in claims(full.code[:3]).needed if len(group) == 1))
-            and less.readiness > more.readiness
-        )
-        return (
-            is_inside
-            and bool(more.keys - less.keys - less.vague)
-            and (not side_of(vague.code) or side_of(vague.code) == side_of(full.code))
-        )
-    if vague.code[:2] == "F1" and vague.code[5:] == "0":  # uncomplicated
-        return vague.code[:5] == full.code[:5] and full.code[5] != "1"
-    if vague.code == "E11.9":
-        return "type2" not in vague.keys and full.code.startswith("O24.4")
-    if vague.code[0] == "S" and vague.code[2:5] == "9.9":  # an unspecified injury of some region
-        return (
-            vague.code[:2] == full.code[:2]
-            and full.code[2:5] != "9.9"
-            and side_of(vague.code) in ("", side_of(full.code))
-        )
+# %% ../../../nbs/evidence/rules/25_specificity.ipynb #840737d8
+def _claims_less(vague: Code, full: Code) -> bool:
+    less, more = claims(without_seventh(vague)), claims(without_seventh(full))
+    inherited = (group for group in claims(full[:3]).needed if len(group) == 1)
+    return (
+        less.keys - word_list("weak") < more.keys.union(*inherited)
+        and less.readiness > more.readiness
+        and bool(more.keys - less.keys - less.vague)
+        and (not side_of(vague) or side_of(vague) == side_of(full))
+    )
+
+# %% ../../../nbs/evidence/rules/25_specificity.ipynb #a5c1f23d
+def _is_worded_less(vague: Finding, full: Finding) -> bool:
     is_vague = "unspecified" in title(vague.code).lower() or is_everyday(vague.mention)
     if (vague.code[0] in "VWXYZ" or full.code[0] in "VWXYZ") and vague.code[:2] != full.code[:2]:
         return False
@@ -195,7 +178,29 @@ def _says_less(vague: Finding, full: Finding) -> bool:
         and not vague.keys & {"acute", "chronic"} - full.keys
     )
 
+# %% ../../../nbs/evidence/rules/25_specificity.ipynb #63ef663d
+def _says_less(vague: Finding, full: Finding) -> bool:
+    if "C77" <= vague.code < "C79.9" and vague.code[:5] != full.code[:5]:
+        return False  # each site of spread has its own code
+    if (
+        vague.code[:3] == full.code[:3]
+        and vague.code[0] not in "RZ"
+        and vague.code[:3] not in ("E08", "E09", "E10", "E11", "E13")
+    ):
+        return _claims_less(vague.code, full.code)
+    if vague.code[:2] == "F1" and vague.code[5:] == "0":  # uncomplicated
+        return vague.code[:5] == full.code[:5] and full.code[5] != "1"
+    if vague.code == "E11.9":
+        return "type2" not in vague.keys and full.code.startswith("O24.4")
+    if vague.code[0] == "S" and vague.code[2:5] == "9.9":  # an unspecified injury of some region
+        return (
+            vague.code[:2] == full.code[:2]
+            and full.code[2:5] != "9.9"
+            and side_of(vague.code) in ("", side_of(full.code))
+        )
+    return _is_worded_less(vague, full)
 
+# %% ../../../nbs/evidence/rules/25_specificity.ipynb #7184ed6d
 _MOST_COMPARED = 300
 
 
@@ -229,7 +234,7 @@ def fullest(case: Case) -> None:
                 case.add(heir.code, "fullest", heir).standing = finding.standing
             bar(finding, "fullest", heir.code)
 
-
+# %% ../../../nbs/evidence/rules/25_specificity.ipynb #31014263
 def written_codes(case: Case) -> None:
     """A code that is written beside a name is the code for that name."""
     written = {(f.mention.passage.number, f.code[:3]): f.code for f in case.standing() if f.mention.source == "written"}

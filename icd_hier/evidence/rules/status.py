@@ -5,17 +5,15 @@
 # %% auto #0
 __all__ = ['bmi_code', 'body_mass', 'tobacco', 'substance_use', 'chronic_pain', 'vaccines']
 
-# %% ../../../nbs/evidence/rules/60_status.ipynb #b626c81c
+# %% ../../../nbs/evidence/rules/60_status.ipynb #bd919040
 import re
 from bisect import bisect_right
 
 from ...core.scores import Code
-from .case import Case, bar
+from .case import Case, Hit, bar
 
-# %% ../../../nbs/evidence/rules/60_status.ipynb #b1390ff8
+# %% ../../../nbs/evidence/rules/60_status.ipynb #3ee21543
 _BMI = re.compile(r"\b(?:bmi|body mass index)(?: (?:[a-z]+|[:=()])){0,4}? (\d\d(?:\.\d+)?)\b(?! ?(?:%|th|percent))")
-
-
 _PERCENTILE = re.compile(r"\b(?:bmi|body mass index)\b[^\n]{0,30}?\b(\d\d?)(?:st|nd|rd|th)? (?:percentile|%)")
 
 
@@ -25,7 +23,7 @@ def bmi_code(index: float) -> Code:
         return "Z68.1" if index < 20 else f"Z68.{int(index)}"
     return f"Z68.4{bisect_right([40, 45, 50, 60, 70], index)}"
 
-
+# %% ../../../nbs/evidence/rules/60_status.ipynb #4edf3ae4
 def body_mass(case: Case) -> None:
     """Add the index to a diagnosis of weight."""
     hit, diagnoses = (
@@ -43,52 +41,61 @@ def body_mass(case: Case) -> None:
     elif hit and diagnoses and not is_child and not case.standing("O", "Z3A", "Z68"):
         case.add(bmi_code(float(hit.groups[0])), "body mass", hit).standing = diagnoses[0].standing
 
-# %% ../../../nbs/evidence/rules/60_status.ipynb #373660d9
+# %% ../../../nbs/evidence/rules/60_status.ipynb #455baf22
 _QUIT = re.compile(
     r"\b(?:(?:former|ex|previous|past|reformed|remote) (?:\w+ )?(?:smoker|smoking|tobacco)|(?<!to )(?:quit|stopped|gave up|discontinued) (?:smoking|tobacco|cigarettes)(?! (?:was|is) )"
     r"|(?:smok\w+|tobacco|cigarettes|pack)\b[^\n]{0,70}?\b(?<!to )(?<!not )(?:quit|gave it up|in the past)\b|used to smoke|has not smoked (?:for|in|since))"
 )
-_SMOKES = re.compile(
-    r"\b(?:smokes|(?:continues to|does|still) smoke|(?:is|currently|still) smoking|current (?:every day |daily )?smoker)\b(?! (?:marijuana|cannabis|crack|pot|weed))"
-)
 _ANOTHER = re.compile(
     r"\b(?:husband|wife|mother|father|partner|parents?) (?:\w+ )?(?:quit|stopped|used to|is an? (?:former|ex))"
 )
-_CIGARETTES = re.compile(r"\b(?:cigarettes?|packs?|ppd)\b")
 
 
-def tobacco(case: Case) -> None:
-    """Tell a smoker from a former one."""
-    is_diagnosed = any(
-        f.standing == "diagnosis" and f.time == "present" and f.keys & {"dependence", "current"}
-        for f in case.standing("F17")
-    )
-    quit_hits = [
+def _quitting(case: Case) -> list[Hit]:
+    return [
         hit
         for hit in case.search(_QUIT)
         if (hit.token.context == "affirmed" or hit.text.startswith("has not"))
         and not _ANOTHER.search(case.lines[hit.passage.number][:300])
     ]
-    for finding in case.standing("Z87.891"):
-        if _ANOTHER.search(case.around(finding, 4, 2)):
-            bar(finding, "other person")
-    if quit_hits and not is_diagnosed:
-        case.add("Z87.891", "tobacco", quit_hits[0])
-        for finding in case.standing("F17.2", "Z72.0"):
-            bar(finding, "tobacco", "Z87.891")
-        return
-    for hit in case.affirmed(_SMOKES):
-        if not re.search(
-            r"\b(?:dad|mom|father|mother|husband|wife|parents?|who|one) (?:\w+ )?smokes",
-            case.lines[hit.passage.number][:300],
-        ):
-            case.add("F17.200", "tobacco", hit)
+
+# %% ../../../nbs/evidence/rules/60_status.ipynb #6d9fa994
+_CIGARETTES = re.compile(r"\b(?:cigarettes?|packs?|ppd)\b")
+
+
+def _specify_product(case: Case) -> None:
     if case.standing("F17.2") and any(case.affirmed(_CIGARETTES)):
         for finding in case.standing("F17.200"):
             finding.code = finding.code if finding.mention.is_quoted else "F17.210"
     for finding in case.standing("F17.200", "F17.210"):
         if re.search(r"\b(?:vap\w+|e cigarettes?|cigars?|pipe)\b", case.around(finding, 3, 5)):
             finding.code = "F17.290"
+
+# %% ../../../nbs/evidence/rules/60_status.ipynb #a16ece65
+_SMOKES = re.compile(
+    r"\b(?:smokes|(?:continues to|does|still) smoke|(?:is|currently|still) smoking|current (?:every day |daily )?smoker)\b(?! (?:marijuana|cannabis|crack|pot|weed))"
+)
+_ANOTHER_SMOKES = re.compile(r"\b(?:dad|mom|father|mother|husband|wife|parents?|who|one) (?:\w+ )?smokes")
+
+# %% ../../../nbs/evidence/rules/60_status.ipynb #c7451375
+def tobacco(case: Case) -> None:
+    """Tell a smoker from a former one."""
+    is_diagnosed = any(
+        f.standing == "diagnosis" and f.time == "present" and f.keys & {"dependence", "current"}
+        for f in case.standing("F17")
+    )
+    for finding in case.standing("Z87.891"):
+        if _ANOTHER.search(case.around(finding, 4, 2)):
+            bar(finding, "other person")
+    if not is_diagnosed and (quitting := _quitting(case)):
+        case.add("Z87.891", "tobacco", quitting[0])
+        for finding in case.standing("F17.2", "Z72.0"):
+            bar(finding, "tobacco", "Z87.891")
+        return
+    for hit in case.affirmed(_SMOKES):
+        if not _ANOTHER_SMOKES.search(case.lines[hit.passage.number][:300]):
+            case.add("F17.200", "tobacco", hit)
+    _specify_product(case)
     for smoker in case.standing("F17.2")[:1]:
         for finding in case.standing("Z87.891", "Z72.0"):
             bar(finding, "tobacco", smoker.code)
@@ -111,14 +118,14 @@ def chronic_pain(case: Case) -> None:
         if "chronic" in finding.keys:
             case.add("G89.29", "chronic pain", finding)
 
-# %% ../../../nbs/evidence/rules/60_status.ipynb #5c0c0aa0
+# %% ../../../nbs/evidence/rules/60_status.ipynb #18d8bc33
 _VACCINE = r"(?:vaccin\w+|immuni[sz]ations?|vax|jab|(?:flu|influenza|tetanus|pneumonia|shingles|covid) shots?|boosters?|tdap|dtap|mmr|shingrix|prevnar|pneumovax|gardasil)"
 _VACCINATED = re.compile(
     rf"\b{_VACCINE}\b(?: \S+){{0,3}} (?:given|administered|today)\b|\b(?:gave|give|given|administer\w*|here for|encounter for|received today) (?:\S+ ){{0,4}}{_VACCINE}\b"
 )
 _NOT_GIVEN = re.compile(r"\b(?:declin|refus|defer|up to date|not |no |last |needs?\b|due\b|steroid|cortisone)")
 
-
+# %% ../../../nbs/evidence/rules/60_status.ipynb #76d7bbd3
 def vaccines(case: Case) -> None:
     """Add Z23."""
     for hit in case.search(_VACCINATED):

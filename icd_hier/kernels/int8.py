@@ -15,12 +15,26 @@ from torch import Tensor, nn
 
 from ..training.devices import Precision, uses_bf16
 
-# %% ../../nbs/kernels/50_int8.ipynb #589ef0b0
+# %% ../../nbs/kernels/50_int8.ipynb #982c5d08
 def steps_of(rows: Tensor, limit: int) -> Tensor:
     """For each row, the step at which its largest entry is `limit` steps from zero."""
-    return rows.abs().amax(-1, keepdim=True).clamp_(min=1e-12).div_(limit)
+    largest = torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True))  # `abs` would copy the rows
+    return largest.clamp_(min=1e-12).div_(limit)
 
-# %% ../../nbs/kernels/50_int8.ipynb #15ee8f14
+# %% ../../nbs/kernels/50_int8.ipynb #ca6dfb67
+def _rounded(input: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows of `input` as whole numbers about 128, and their steps."""
+    version, rounded, steps = vars(input).get("as_int8", (None, None, None))
+    now = object() if input.is_inference() else input._version  # inference mode keeps no count
+    if version != now:
+        rows = input.reshape(-1, input.shape[-1]).float()
+        steps = steps_of(rows, 127)
+        # A cast rounds down, hence the half. By way of int16, it is three times as fast.
+        rounded = (rows * steps.reciprocal()).add_(128.5).short().byte()
+        vars(input)["as_int8"] = now, rounded, steps
+    return rounded, steps
+
+# %% ../../nbs/kernels/50_int8.ipynb #c8788eb5
 class Int8Linear(nn.Module):
     """What `linear` computes, from rounded inputs and weights. It has no gradient."""
 
@@ -34,10 +48,7 @@ class Int8Linear(nn.Module):
         self.packed = torch.ops.onednn.qlinear_prepack((weight / steps).round().to(torch.int8), None)
 
     def forward(self, input: Tensor) -> Tensor:
-        rows = input.reshape(-1, input.shape[-1]).float()
-        steps = steps_of(rows, 127)
-        # A cast rounds down, hence the half. By way of int16, it is three times as fast.
-        rounded = (rows * steps.reciprocal()).add_(128.5).short().byte()
+        rounded, steps = _rounded(input)
         output: Tensor = torch.ops.onednn.qlinear_pointwise(
             rounded, 1.0, 128, self.packed, self.steps, self.zeros, None, 1.0, 0, torch.float32, "none", [], ""
         ).mul_(steps)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Memory', 'speed_up', 'is_sped_up']
 
-# %% ../../nbs/kernels/40_stock_models.ipynb #32efc148
+# %% ../../nbs/kernels/40_stock_models.ipynb #575146be
 from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 
 from .attention import blocked_attention, fused_attention
 from .dropout import dropped, use_fast_dropout
@@ -32,10 +33,15 @@ def _runs(lengths: Sequence[int], has_bias: bool) -> list[tuple[int, int]]:
         runs += [(size, 1)] * count if has_bias and size > _SHORT else [(size, count)]
     return runs
 
-# %% ../../nbs/kernels/40_stock_models.ipynb #c1b29d10
+# %% ../../nbs/kernels/40_stock_models.ipynb #3458de3e
+def _is_coding(tensor: Tensor) -> bool:
+    """Whether `tensor` is being used on a CPU, in 32 bits and without gradients."""
+    return tensor.is_cpu and not torch.is_grad_enabled() and working_dtype(tensor.device) == torch.float32
+
+
 def _attend_run(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
     """Attention within each of several sequences; each tensor is sequences × heads × length × width."""
-    if query.is_cpu and not (dropout or torch.is_grad_enabled()) and working_dtype(query.device) == torch.float32:
+    if _is_coding(query) and not dropout:
         return fused_attention(query, key, value, bias)
     on_gpu = gpu_attention if query.shape[2] > _SHORT else dense_attention
     attend: Any = blocked_attention if query.is_cpu else on_gpu
@@ -69,7 +75,18 @@ def _weight(linear: Any, heads: int) -> Tensor:
         weight = weight + linear.get_delta_weight(name)
     return weight.unflatten(0, (heads, -1))
 
-# %% ../../nbs/kernels/40_stock_models.ipynb #25ba6e7c
+# %% ../../nbs/kernels/40_stock_models.ipynb #f6b3e934
+def _read(queries: Tensor, notes: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+    """What each note's `queries` find in it; `mask` marks its real places."""
+    if _is_coding(notes) and not dropout:
+        real = None if mask is None else mask[:, None, None]
+        return scaled_dot_product_attention(queries[:, None], notes[:, None], notes[:, None], real, scale=1)[:, 0]
+    queries, notes = queries.squeeze(0), notes.squeeze(0)  # torch would copy a batch of one to transpose it
+    scores = queries @ notes.mT
+    weights = (scores if mask is None else scores.masked_fill(~mask[:, None], -torch.inf)).softmax(-1)
+    return dropped(weights, dropout) @ notes
+
+# %% ../../nbs/kernels/40_stock_models.ipynb #a75219d9
 Memory = Sequence[tuple[Tensor, Tensor | None]]
 
 
@@ -77,11 +94,20 @@ def _from_memory(module: Any, query: Tensor, memory: Memory, dropout: float) -> 
     heads, read = query.shape[1], []
     folded = torch.einsum("bhtd,hdm->bhtm", query, _weight(module.k, heads)).contiguous()
     for rows, (notes, mask) in zip(folded.chunk(len(memory)), memory, strict=True):
-        notes = notes.squeeze(0)  # torch would copy a batch of one to transpose it
-        scores = rows.view(*notes.shape[:-2], -1, notes.shape[-1]) @ notes.mT
-        weights = (scores if mask is None else scores.masked_fill(~mask[:, None], -torch.inf)).softmax(-1)
-        read.append(dropped(weights, dropout) @ notes)
+        read.append(_read(rows.view(len(notes), -1, notes.shape[-1]), notes, mask, dropout))
     return torch.einsum("bhtm,hdm->bthd", torch.cat(read).view(folded.shape), _weight(module.v, heads))
+
+# %% ../../nbs/kernels/40_stock_models.ipynb #294675bf
+_FEW = 64  # rows
+
+
+def _thin_linear(linear: nn.Linear, input: Tensor) -> Tensor:
+    """What a `linear` without a bias computes."""
+    width = linear.in_features
+    if not _is_coding(input) or input.numel() > _FEW * width or linear.out_features % 16:
+        return nn.functional.linear(input, linear.weight)
+    blocks = input.reshape(1, -1, width).expand(16, -1, -1) @ linear.weight.view(16, -1, width).mT
+    return blocks.transpose(0, 1).reshape(*input.shape[:-1], -1)
 
 # %% ../../nbs/kernels/40_stock_models.ipynb #83a4452e
 def _attend(
@@ -96,7 +122,7 @@ def _attend(
     stock = partial(transformers.AttentionInterface()["sdpa"], module, key=key, value=value, attention_mask=mask)
     return allowing_dropout(partial(stock, **options), query, dropout)
 
-# %% ../../nbs/kernels/40_stock_models.ipynb #269ad3b1
+# %% ../../nbs/kernels/40_stock_models.ipynb #a4934d0c
 _NAME, _UNPACKED = "icd_hier", "icd_hier_unpacked"
 
 
@@ -110,6 +136,9 @@ def speed_up(model: Any) -> None:
         case "t5":
             model.encoder.block[0].layer[0].SelfAttention.register_forward_pre_hook(_with_bias_vector, with_kwargs=True)
             model.encoder.config._attn_implementation = model.decoder.config._attn_implementation = _NAME
+            for module in model.decoder.modules():
+                if type(module) is nn.Linear:
+                    vars(module)["forward"] = partial(_thin_linear, module)
         case "bert" | "roberta" | "xlm-roberta":
             model.config._attn_implementation = _NAME
         case "bart":

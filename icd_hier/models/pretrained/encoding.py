@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Group', 'padded', 'encode', 'encode_groups', 'EncoderCache']
 
-# %% ../../../nbs/models/pretrained/30_encoding.ipynb #a0861bcd
+# %% ../../../nbs/models/pretrained/30_encoding.ipynb #9f44ba18
 import hashlib
 from collections.abc import Sequence
 from itertools import chain, islice
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from ...core.files import digest
 from ...core.progress import batched, progress, within_budget
 from ...kernels.dropout import draw_seed, own_seeds
+from ...kernels.int8 import Int8Linear
 from ...kernels.stock_models import is_sped_up
 from ...kernels.workers import in_parallel
 from .store import Store
@@ -79,14 +80,15 @@ def _passes(groups: Sequence[Group], can_share: bool) -> list[list[int]]:
     alone = sum(size > _SHORT or not can_share for size in sizes)
     return [[number] for number in order[:alone]] + list(within_budget(order[alone:], _PASS, sizes.__getitem__))
 
-# %% ../../../nbs/models/pretrained/30_encoding.ipynb #a8900c3f
+# %% ../../../nbs/models/pretrained/30_encoding.ipynb #dbe98bca
 def encode_groups(encoder: Any, groups: Sequence[Group], precision: Precision) -> list[list[Tensor]]:
     """The vectors of each sequence of each group, without gradients, and whatever the other groups are."""
+    fills = _packs(encoder) and not any(isinstance(module, Int8Linear) for module in encoder.modules())
 
     def one_pass(job: tuple[list[int], int]) -> dict[int, list[Tensor]]:
         numbers, seed = job
         sequences = [sequence for number in numbers for sequence in groups[number]]
-        room = _PASS - _size(sequences) if _packs(encoder) and _size(groups[numbers[0]]) <= _SHORT else 0
+        room = _PASS - _size(sequences) if fills and _size(groups[numbers[0]]) <= _SHORT else 0
         with own_seeds(seed):
             states = iter(encode(encoder, [*sequences, *map(tuple, batched([0] * room, 32))]))
         return {number: list(islice(states, len(groups[number]))) for number in numbers}

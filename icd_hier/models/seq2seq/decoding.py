@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Decoded', 'decode']
 
-# %% ../../../nbs/models/seq2seq/15_decoding.ipynb #72dcbd31
+# %% ../../../nbs/models/seq2seq/15_decoding.ipynb #784592f8
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -15,7 +15,6 @@ from torch import Tensor
 
 from ...core.progress import batched
 from ...kernels.stock_models import Memory, is_sped_up
-from ...kernels.workers import in_parallel, worker_count
 from ..pretrained.encoding import padded
 from .code_decoder import CodeDecoder
 from ...training.devices import Precision, reading, working_dtype
@@ -78,7 +77,7 @@ def _write_in_one_shape(decoder: CodeDecoder, states: Sequence[Tensor], steps: i
     filled = [*states, *[states[0][:1]] * (_ROWS - len(states))]
     return _write(decoder, [(state[None], None) for state in filled], len(states), steps, until_stop)
 
-# %% ../../../nbs/models/seq2seq/15_decoding.ipynb #219c924e
+# %% ../../../nbs/models/seq2seq/15_decoding.ipynb #34ee13ca
 def decode(
     decoder: CodeDecoder, states: Sequence[Tensor], steps: int, precision: Precision, until_stop: bool, copies: int = 1
 ) -> Decoded:
@@ -86,12 +85,6 @@ def decode(
     device = states[0].device
     with reading(decoder, precision if is_sped_up(decoder.decoder) else "fp32"):
         states = [state.to(working_dtype(device)) for state in states]
-
-        def write(some: Sequence[Tensor]) -> Decoded:
-            return _write(decoder, [padded(some)], len(some) * copies, steps, until_stop)
-
-        if decoder.training or copies > 1:
-            return write(states)
-        if device.type == "cpu" and working_dtype(device) == torch.bfloat16:
+        if device.type == "cpu" and working_dtype(device) == torch.bfloat16 and not decoder.training and copies == 1:
             return _joined(_write_in_one_shape(decoder, some, steps, until_stop) for some in batched(states, _ROWS))
-        return _joined(in_parallel(write, batched(states, -(-len(states) // worker_count(device))), device))
+        return _write(decoder, [padded(states)], len(states) * copies, steps, until_stop)

@@ -59,14 +59,16 @@ def _put_back(scores: Scores, places: Sequence[int]) -> Scores:
         scores, rows=rows[order], columns=scores.columns[order], probability=scores.probability[order], written=written
     )
 
-# %% ../../../nbs/models/seq2seq/38_scoring.ipynb #cf5d5db5
+# %% ../../../nbs/models/seq2seq/38_scoring.ipynb #40099436
 def _sparse(decoded: Decoded, codes: Sequence[Code], ask: CodeLists | None, until_stop: bool) -> Scores:
     probability = decoded.probability.cpu().numpy()
+    scores = Scores.from_dense(codes, probability, ask)
     if not until_stop:
-        return Scores.from_dense(codes, probability, ask)
+        return scores
     lists = [[codes[column] for column in row.nonzero()[0]] for row in decoded.written.cpu().numpy()]
-    wanted = [[*written, *(ask[row] if ask else [])] for row, written in enumerate(lists)]
-    scores = Scores.from_dense(codes, probability, wanted)
+    if scores.hits(lists).sum() < sum(map(len, lists)):  # seldom, and asking is slow
+        wanted = [[*written, *(ask[row] if ask else [])] for row, written in enumerate(lists)]
+        scores = Scores.from_dense(codes, probability, wanted)
     return replace(scores, written=scores.hits(lists))
 
 # %% ../../../nbs/models/seq2seq/38_scoring.ipynb #15cea23e

@@ -16,7 +16,7 @@ from .official import Tree
 from .specific import to_fullest_names
 from ...icd.rules import conflict
 
-# %% ../../../nbs/evidence/learn/70_bars.ipynb #f7051700
+# %% ../../../nbs/evidence/learn/70_bars.ipynb #554d38f6
 _SILENT = ("instructions", "medications", "allergies", "family history")
 
 
@@ -30,14 +30,14 @@ def _by_context(candidate: Candidate, note: Note) -> Iterator[str]:
     elif candidate.code[0] != "Z" and all(passage.section in _SILENT for passage in passages):
         yield "section"
 
-
+# %% ../../../nbs/evidence/learn/70_bars.ipynb #21797a10
 def _inherited(candidate: Candidate, note: Note) -> list[str]:
     places = {place for mention in candidate.best() for place in mention.places}
     kin = (note.verdicts[code] for code in note.categories.get(candidate.code[:3], []))
     bars = [verdict.barred_by for verdict in kin if not places.isdisjoint(verdict.places)]
     return bars[:1] if all(bars) else []
 
-
+# %% ../../../nbs/evidence/learn/70_bars.ipynb #68946a80
 def rules_broken(candidate: Candidate, note: Note) -> list[str]:
     """The rules that forbid a candidate, whatever other codes the note gets."""
     if verdict := note.verdicts.get(candidate.code):
@@ -67,7 +67,7 @@ class Judged:
         """The first rule that it breaks and that is still in force."""
         return next((rule for rule in self.broken if rule not in self.lifted), "")
 
-# %% ../../../nbs/evidence/learn/70_bars.ipynb #6756e30f
+# %% ../../../nbs/evidence/learn/70_bars.ipynb #bf669052
 _UNASSIGNABLE = 0.05  # a code below this is not worth checking
 
 
@@ -78,7 +78,7 @@ def _clash(first: Code, second: Code, tree: Tree) -> str:
         return "fullest"
     return "excludes1" if conflict(first, second) else ""
 
-
+# %% ../../../nbs/evidence/learn/70_bars.ipynb #f52c7dba
 def _mark_clashes(ranked: Sequence[Judged], note: Note, tree: Tree) -> None:
     allowed, standing = list[Code](), {code for code, verdict in note.verdicts.items() if not verdict.barred_by}
     likely = [judged for judged in ranked if judged.probability >= _UNASSIGNABLE and not judged.barred_by][:DEPTH]

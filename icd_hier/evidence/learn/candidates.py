@@ -25,7 +25,7 @@ from ..retrieve.lexicon import commonness
 from ...icd.catalogue import catalogue, title
 from ...icd.codes import common_start
 
-# %% ../../../nbs/evidence/learn/60_candidates.ipynb #5d094e9b
+# %% ../../../nbs/evidence/learn/60_candidates.ipynb #58e3cbdc
 _MALIGNANT = stem_of("malignant")
 
 
@@ -42,12 +42,12 @@ def counts_as_evidence(match: Match) -> bool:
         or (context not in ("denied", "family") and match.code[:3] in ("Z11", "Z12", "Z13", "Z20", "Z23", "Z77"))
     )
 
-
+# %% ../../../nbs/evidence/learn/60_candidates.ipynb #9f27d921
 def strongest(mentions: Sequence[Match]) -> list[Match]:
     """Those of `mentions`, which come strongest first, that are nearly as strong as the first."""
     return [mention for mention in mentions if mention.strength >= 0.8 * mentions[0].strength]
 
-
+# %% ../../../nbs/evidence/learn/60_candidates.ipynb #0927c4c2
 @dataclass(frozen=True)
 class Candidate:
     """A code and its mentions, the strongest first: those that count, or if it is barred the others."""
@@ -89,7 +89,7 @@ def candidates(matches: Iterable[Match], note: Note, tree: Tree) -> list[Candida
         ]
     return found
 
-# %% ../../../nbs/evidence/learn/60_candidates.ipynb #69602673
+# %% ../../../nbs/evidence/learn/60_candidates.ipynb #070fd353
 _FIT = [
     "coverage",
     "weight",
@@ -109,6 +109,8 @@ _FIT = [
     "most coded word",
     "least coded word",
 ]
+
+# %% ../../../nbs/evidence/learn/60_candidates.ipynb #ef49095c
 FEATURES = [
     *(f"official {name}" for name in _FIT), *(f"learned {name}" for name in _FIT),
     "common name", "best record", "code seen", "code right", "code count", "category count", "mentions", "barred", "uncertain", "first place", "in assessment",
@@ -119,7 +121,7 @@ FEATURES = [
 ]  # fmt: skip
 ASSESSMENTS = ("assessment", "plan", "final diagnosis", "hospital course")
 
-
+# %% ../../../nbs/evidence/learn/60_candidates.ipynb #4ca92a7b
 def _record(memory: Memory, key: str) -> tuple[float, float]:
     seen, right = memory.records.get(key, (0, 0))
     return seen, (right + 0.1) / (seen + 0.5) if seen else nan
@@ -129,7 +131,7 @@ def _share(memory: Memory, key: str) -> float:
     seen, right = memory.records.get(key, (0, 0))
     return (right + 0.3) / (seen + 1)
 
-
+# %% ../../../nbs/evidence/learn/60_candidates.ipynb #cda58734
 def _sides(candidate: Candidate, strong: Sequence[Match], reading: Reading, tree: Tree) -> list[float]:
     if candidate.side is None:
         return [nan] * 4
@@ -143,7 +145,7 @@ def _sides(candidate: Candidate, strong: Sequence[Match], reading: Reading, tree
         uses.get(candidate.side, max(uses.values())) / max(sum(uses.values()), 1),
     ]
 
-
+# %% ../../../nbs/evidence/learn/60_candidates.ipynb #1618c2ff
 def _fit(match: Match | None, reading: Reading, memory: Memory) -> list[float]:
     if match is None:
         return [nan] * len(_FIT)
@@ -172,7 +174,7 @@ def _fit(match: Match | None, reading: Reading, memory: Memory) -> list[float]:
         min(coded),
     ]
 
-
+# %% ../../../nbs/evidence/learn/60_candidates.ipynb #af93c262
 def _best_record(candidate: Candidate, memory: Memory) -> tuple[float, Match]:
     """Its most trusted mention. A phrase with no record is trusted as far as it fits."""
 
@@ -185,7 +187,7 @@ def _best_record(candidate: Candidate, memory: Memory) -> tuple[float, Match]:
 
     return max(((trust(mention), mention) for mention in candidate.mentions[:12]), key=lambda pair: pair[0])
 
-# %% ../../../nbs/evidence/learn/60_candidates.ipynb #51845eb0
+# %% ../../../nbs/evidence/learn/60_candidates.ipynb #499941a6
 def _own(candidate: Candidate, record: float, reading: Reading, memory: Memory, tree: Tree) -> list[float]:
     code, mentions, name = candidate.code, candidate.mentions, title(candidate.code).lower()
     unsaid = [stem for stem in tree.title_stems(code) if stem not in reading.stems]
@@ -213,7 +215,7 @@ def _own(candidate: Candidate, record: float, reading: Reading, memory: Memory, 
         *_sides(candidate, strong, reading, tree),
     ]
 
-
+# %% ../../../nbs/evidence/learn/60_candidates.ipynb #363619dc
 def _rivalry(
     mention: Match, others: Sequence[tuple[Match, float]], siblings: Sequence[tuple[Match, float]]
 ) -> list[float]:
@@ -234,7 +236,24 @@ def _rivalry(
         max((record for _, record in siblings), default=0),
     ]
 
-# %% ../../../nbs/evidence/learn/60_candidates.ipynb #6f4ab3e6
+# %% ../../../nbs/evidence/learn/60_candidates.ipynb #75d99436
+def _by_verdicts(
+    code: Code, rivals: Collection[Code], kin: Collection[Code], note: Note, memory: Memory
+) -> list[float]:
+    verdicts, others, own = note.verdicts, [other for other in rivals if other != code], [nan] * 7
+    if verdict := verdicts.get(code):
+        for_code, for_rule = verdict_keys(code, verdict)
+        said = [verdict.probability, bool(verdict.barred_by), verdict.rank, verdict.is_past]
+        own = [*said, *_record(memory, for_code), _record(memory, for_rule)[1]]
+    return [
+        *own,
+        max((verdicts[other].probability for other in kin if other != code), default=nan),
+        max((verdicts[other].probability for other in others), default=nan),
+        max((_share(memory, verdict_keys(other, verdicts[other])[0]) for other in others), default=nan),
+        max((len(common_start(other, code)) / min(len(other), len(code)) for other in others), default=nan),
+    ]
+
+# %% ../../../nbs/evidence/learn/60_candidates.ipynb #bc940c9f
 _RANKS = {standing: rank for rank, standing in enumerate(STANDINGS)}
 _PRACTICES = ["findings", "outpatient", "inpatient"]
 
@@ -242,32 +261,11 @@ _PRACTICES = ["findings", "outpatient", "inpatient"]
 def _by_default(
     candidate: Candidate, rivals: Collection[Code], kin: Collection[Code], note: Note, memory: Memory
 ) -> list[float]:
-    code, verdicts, strong = candidate.code, note.verdicts, strongest(candidate.mentions)
-    own = [nan] * 7
-    if verdict := verdicts.get(code):
-        for_code, for_rule = verdict_keys(code, verdict)
-        own = [
-            verdict.probability,
-            bool(verdict.barred_by),
-            verdict.rank,
-            verdict.is_past,
-            *_record(memory, for_code),
-            _record(memory, for_rule)[1],
-        ]
+    code, strong = candidate.code, strongest(candidate.mentions)
+    best = next((mention for mention in candidate.mentions if mention.source >= DEFAULT), None)
     return [
-        *_fit(
-            next((mention for mention in candidate.mentions if mention.source >= DEFAULT), None), note.reading, memory
-        ),
-        *own,
-        max((verdicts[other].probability for other in kin if other != code), default=nan),
-        max((verdicts[other].probability for other in rivals if other != code), default=nan),
-        max(
-            (_share(memory, verdict_keys(other, verdicts[other])[0]) for other in rivals if other != code), default=nan
-        ),
-        max(
-            (len(common_start(other, code)) / min(len(other), len(code)) for other in rivals if other != code),
-            default=nan,
-        ),
+        *_fit(best, note.reading, memory),
+        *_by_verdicts(code, rivals, kin, note, memory),
         all(mention.passage.context == "denied" for mention in strong),
         min(_RANKS.get(mention.passage.section, 0) for mention in strong),
         _PRACTICES.index(note.practice),

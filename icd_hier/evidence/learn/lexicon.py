@@ -20,7 +20,7 @@ from scipy.sparse import csr_array
 from ...core.scores import Array, Code
 from .reading import Passage, Reading
 
-# %% ../../../nbs/evidence/learn/30_lexicon.ipynb #770a34fe
+# %% ../../../nbs/evidence/learn/30_lexicon.ipynb #2d77ec10
 # Where a match comes from. Quoted and associated phrases are learned, and `default` is the default coder.
 SOURCES = ["title", "inclusion", "common", "quoted", "associated", "default", "index"]
 TITLE, INCLUSION, COMMON, QUOTED, ASSOCIATED, DEFAULT, INDEX = range(len(SOURCES))
@@ -33,7 +33,7 @@ class Term(NamedTuple):
     stems: tuple[str, ...]
     source: int
 
-
+# %% ../../../nbs/evidence/learn/30_lexicon.ipynb #921cc8dc
 class Match(NamedTuple):
     """A term, found in a passage."""
 
@@ -51,7 +51,7 @@ class Match(NamedTuple):
     missing: tuple[str, ...]  # the term's other stems
     concept: Code  # the code, or one code for all its sides
 
-# %% ../../../nbs/evidence/learn/30_lexicon.ipynb #7d940627
+# %% ../../../nbs/evidence/learn/30_lexicon.ipynb #b77721e9
 def _closest(options: list[list[int]]) -> list[int]:
     if all(len(places) == 1 for places in options):
         return [places[0] for places in options]
@@ -60,7 +60,7 @@ def _closest(options: list[list[int]]) -> list[int]:
     )
     return min(choices, key=lambda choice: max(choice) - min(choice))
 
-
+# %% ../../../nbs/evidence/learn/30_lexicon.ipynb #5475521a
 def _rank_within(*keys: Array) -> Array:
     """Each item's place among those that share all `keys` but the last, in the order of the last."""
     order = np.lexsort(keys[::-1])
@@ -69,11 +69,53 @@ def _rank_within(*keys: Array) -> Array:
     ranks[order] = positions - np.maximum.accumulate(np.where(is_first, positions, 0))
     return ranks
 
-# %% ../../../nbs/evidence/learn/30_lexicon.ipynb #bde14206
+# %% ../../../nbs/evidence/learn/30_lexicon.ipynb #d915290d
 _LEAST_COVERAGE, _FOR_EACH_SET, _FOR_EACH_PASSAGE, _MOST_GAPS = 0.5, 3, 12, 8
 UNKNOWN_WEIGHT = 7.0
 
 
+def _shortlist(found: Array) -> Array:
+    """The columns of `found` that are worth a closer look. Its rows are passage, term, weight and coverage."""
+    row, term, weight, coverage = found
+    room = np.where(coverage == 1, 2 * _FOR_EACH_SET, _FOR_EACH_SET)
+    found = found[:, _rank_within(row, weight, term * 1e-12 - coverage) < room]
+    row, term, weight, coverage = found
+    rank = _rank_within(row, coverage == 1, term * 1e-12 - coverage**3 * weight)
+    return found[:, (coverage == 1) | (rank < _FOR_EACH_PASSAGE)]
+
+# %% ../../../nbs/evidence/learn/30_lexicon.ipynb #9f243e4a
+def _located(term: Term, passage: Passage, weight: float, coverage: float, reading: Reading) -> Match | None:
+    stems, missing = (tuple(s for s in term.stems if (s in passage.places) == side) for side in (True, False))
+    chosen = _closest([passage.places[stem] for stem in stems])
+    places = tuple(sorted(set(chosen)))
+    if (gaps := places[-1] - places[0] + 1 - len(places)) > _MOST_GAPS:
+        return None
+    strength = coverage**2 * (1 + weight / 100) / (1 + 0.15 * gaps)
+    written = " ".join(reading.words[place].written for place in places).lower()
+    fit = (weight, coverage, gaps, chosen == sorted(chosen), strength)
+    return Match(term.code, term.source, passage, stems, places, *fit, written, missing, term.code)
+
+# %% ../../../nbs/evidence/learn/30_lexicon.ipynb #1981e8a4
+def _as_arrays(terms: Sequence[Term], weights: Mapping[str, float]) -> dict[str, Array]:
+    column = {stem: i for i, stem in enumerate(dict.fromkeys(chain.from_iterable(term.stems for term in terms)))}
+    unlike = [round(weights.get(stem, UNKNOWN_WEIGHT), 2) + zlib.crc32(stem.encode()) * 1e-13 for stem in column]
+    return {
+        "stems": np.array(list(column), dtype=str),
+        "weights": np.array(unlike),
+        "codes": np.array([term.code for term in terms], dtype=str),
+        "sources": np.array([term.source for term in terms], dtype=np.int8),
+        "members": np.array([column[stem] for term in terms for stem in term.stems], dtype=np.int32),
+        "starts": np.cumsum([0, *(len(term.stems) for term in terms)], dtype=np.int32),
+    }
+
+# %% ../../../nbs/evidence/learn/30_lexicon.ipynb #9c664ba9
+def _presence(passages: Sequence[Passage], column: Mapping[str, int]) -> csr_array:
+    columns = [[column[stem] for stem in passage.places if stem in column] for passage in passages]
+    flat = np.fromiter(chain.from_iterable(columns), dtype=np.int32)
+    starts = np.cumsum([0, *map(len, columns)], dtype=np.int32)
+    return csr_array((np.ones(len(flat)), flat, starts), shape=(len(passages), len(column)))
+
+# %% ../../../nbs/evidence/learn/30_lexicon.ipynb #8ca1e61b
 class Lexicon:
     """Terms, indexed by their stems. It is held in flat arrays, so that it loads quickly."""
 
@@ -89,86 +131,29 @@ class Lexicon:
     @classmethod
     def of(cls, terms: Sequence[Term], weights: Mapping[str, float]) -> Lexicon:
         """From terms, and the weight of each stem."""
-        column = {stem: i for i, stem in enumerate(dict.fromkeys(chain.from_iterable(term.stems for term in terms)))}
-        return cls(
-            {
-                "stems": np.array(list(column), dtype=str),
-                "weights": np.array(
-                    [round(weights.get(stem, UNKNOWN_WEIGHT), 2) + zlib.crc32(stem.encode()) * 1e-13 for stem in column]
-                ),
-                "codes": np.array([term.code for term in terms], dtype=str),
-                "sources": np.array([term.source for term in terms], dtype=np.int8),
-                "members": np.array([column[stem] for term in terms for stem in term.stems], dtype=np.int32),
-                "starts": np.cumsum([0, *(len(term.stems) for term in terms)], dtype=np.int32),
-            }
-        )
+        return cls(_as_arrays(terms, weights))
+
+    def _term(self, number: int) -> Term:
+        members = self.members[self.starts[number] : self.starts[number + 1]]
+        return Term(self.codes[number], tuple([self.stems[member] for member in members]), self.sources[number])
 
     @cached_property
     def meanings(self) -> dict[frozenset[str], set[str]]:
         """The categories that each set of stems names."""
         meanings = defaultdict(set)
-        for term, code in enumerate(self.codes):
-            meanings[
-                frozenset(self.stems[member] for member in self.members[self.starts[term] : self.starts[term + 1]])
-            ].add(code[:3])
+        for term in map(self._term, range(len(self.codes))):
+            meanings[frozenset(term.stems)].add(term.code[:3])
         return dict(meanings)
-
-    def _best_covered(self, passages: Sequence[Passage], least: float) -> list[list[float]]:
-        """The passage, term, weight and coverage of each match worth a closer look."""
-        columns = [[self.column[stem] for stem in passage.places if stem in self.column] for passage in passages]
-        flat = np.fromiter(chain.from_iterable(columns), dtype=np.int32)
-        present = csr_array(
-            (np.ones(len(flat)), flat, np.cumsum([0, *map(len, columns)], dtype=np.int32)),
-            shape=(len(passages), len(self.stems)),
-        )
-        product = (present @ self.by_stem).tocoo()
-        coverage = product.data / self.totals[product.col]
-        found = np.stack(
-            [array[coverage >= least] for array in (product.row, product.col, product.data, coverage)]
-        ).round(9)
-        row, term, weight, coverage = found
-        found = found[
-            :,
-            _rank_within(row, weight, term * 1e-12 - coverage)
-            < np.where(coverage == 1, 2 * _FOR_EACH_SET, _FOR_EACH_SET),
-        ]
-        row, term, weight, coverage = found
-        return found[
-            :,
-            (coverage == 1)
-            | (_rank_within(row, coverage == 1, term * 1e-12 - coverage**3 * weight) < _FOR_EACH_PASSAGE),
-        ].tolist()
 
     def matches(self, reading: Reading, least: float = _LEAST_COVERAGE) -> list[Match]:
         """The terms that a note names, with at least the coverage `least`."""
         matches = []
         for first in range(0, len(reading.passages), 200):  # a long note must not need a large product
             passages = reading.passages[first : first + 200]
-            for row, number, weight, coverage in zip(*self._best_covered(passages, least), strict=True):
-                passage, term = passages[int(row)], int(number)
-                wanted = [self.stems[member] for member in self.members[self.starts[term] : self.starts[term + 1]]]
-                stems, missing = (
-                    tuple(stem for stem in wanted if (stem in passage.places) == side) for side in (True, False)
-                )
-                chosen = _closest([passage.places[stem] for stem in stems])
-                places = tuple(sorted(set(chosen)))
-                if (gaps := places[-1] - places[0] + 1 - len(places)) <= _MOST_GAPS:
-                    strength, written = (
-                        coverage**2 * (1 + weight / 100) / (1 + 0.15 * gaps),
-                        " ".join(reading.words[place].written for place in places).lower(),
-                    )
-                    fit = (weight, coverage, gaps, chosen == sorted(chosen), strength)
-                    matches.append(
-                        Match(
-                            self.codes[term],
-                            self.sources[term],
-                            passage,
-                            stems,
-                            places,
-                            *fit,
-                            written,
-                            missing,
-                            self.codes[term],
-                        )
-                    )
+            product = (_presence(passages, self.column) @ self.by_stem).tocoo()
+            shares = product.data / self.totals[product.col]
+            found = np.stack([array[shares >= least] for array in (product.row, product.col, product.data, shares)])
+            for row, number, weight, coverage in _shortlist(found.round(9)).T.tolist():
+                if match := _located(self._term(int(number)), passages[int(row)], weight, coverage, reading):
+                    matches.append(match)
         return matches

@@ -27,10 +27,10 @@ from ..retrieve.lexicon import Lexicon as Names
 from ..retrieve.words import key_of
 from ...icd.releases import FIRST_DAY, LAST_DAY, Release, release_on
 
-# %% ../../../nbs/evidence/learn/55_memory.ipynb #fffe57df
+# %% ../../../nbs/evidence/learn/55_memory.ipynb #5ac5ca24
 SEVERAL = 3  # patients
 
-
+# %% ../../../nbs/evidence/learn/55_memory.ipynb #296328b4
 _names = cache(Names)
 
 
@@ -39,7 +39,7 @@ def is_medical(word: str, official: OfficialTerms) -> bool:
     is_stem = word in official.weights or word in official.index.column or word in official.tree.vocabulary.means
     return is_stem or key_of(folded(word)) in _names().uses
 
-
+# %% ../../../nbs/evidence/learn/55_memory.ipynb #3fb8ccb6
 class Witnesses:
     """Counts the patients whose notes have something, as far as `SEVERAL`."""
 
@@ -56,7 +56,7 @@ class Witnesses:
         """Whether several patients have it."""
         return len(self._patients.get(thing, ())) >= SEVERAL
 
-# %% ../../../nbs/evidence/learn/55_memory.ipynb #f340e933
+# %% ../../../nbs/evidence/learn/55_memory.ipynb #8d116417
 Phrase = tuple[Code, tuple[str, ...]]
 _PHRASES_FOR_EACH_CODE = 4
 _SIDES = frozenset(map(stem_of, ["left", "right", "bilateral", "izquierdo", "derecho"]))
@@ -71,7 +71,7 @@ def _quoted(notes: Sequence[Note]) -> set[Phrase]:
         for reading, code, spans in mentions
     }
 
-
+# %% ../../../nbs/evidence/learn/55_memory.ipynb #c662f849
 def _associated(notes: Sequence[Note], official: Lexicon) -> set[Phrase]:
     uses = Counter(chain.from_iterable(note.phrases for note in notes))
     phrases, (has_phrase,) = as_matrices([[phrase for phrase in note.phrases if uses[phrase] > 1] for note in notes])
@@ -107,7 +107,7 @@ def _safe(phrases: Collection[Phrase], notes: Sequence[Note], official: Official
         if 2 * len(kept) >= len(stems) > 0:
             yield code, kept
 
-# %% ../../../nbs/evidence/learn/55_memory.ipynb #7a8d6b50
+# %% ../../../nbs/evidence/learn/55_memory.ipynb #543c55bb
 def record_keys(match: Match) -> tuple[str, ...]:
     """The records that a match counts towards: its stems, its stems for the category, its code, and its very words."""
     phrase, concept = " ".join(sorted(match.stems)) + " ~" * (match.gaps > 1), match.concept
@@ -118,11 +118,11 @@ def record_keys(match: Match) -> tuple[str, ...]:
         f"{concept}={match.written}",
     )
 
-
+# %% ../../../nbs/evidence/learn/55_memory.ipynb #36dbd0b5
 def _with_categories(codes: frozenset[Code]) -> set[str]:
     return {*codes, *(f"{code[:3]}*" for code in codes)}
 
-# %% ../../../nbs/evidence/learn/55_memory.ipynb #a2a9fe91
+# %% ../../../nbs/evidence/learn/55_memory.ipynb #3d5ae481
 def _outcomes(note: Note, matches: Iterable[Match], tree: Tree) -> Iterator[tuple[str, bool, Sequence[str]]]:
     """Each record that a note counts towards, whether it counts as right, and the note's words in its key."""
     labels = _with_categories(frozenset(map(tree.concept, note.codes)))
@@ -140,12 +140,12 @@ def _outcomes(note: Note, matches: Iterable[Match], tree: Tree) -> Iterator[tupl
     for code, verdict in note.verdicts.items():
         yield from ((key, code in note.codes, ()) for key in verdict_keys(code, verdict))
 
-
+# %% ../../../nbs/evidence/learn/55_memory.ipynb #73dd5f90
 def verdict_keys(code: Code, verdict: Verdict) -> tuple[str, str]:
     """The records that a verdict counts towards: for its code, and for its rule."""
     return f"{code}!{verdict.barred_by}", f"!{verdict.barred_by or '+' + verdict.made_by}"
 
-# %% ../../../nbs/evidence/learn/55_memory.ipynb #2c9f19cf
+# %% ../../../nbs/evidence/learn/55_memory.ipynb #4354c7c3
 def _records(notes: Sequence[Note], memory: Memory, official: OfficialTerms) -> Iterator[tuple[str, Sequence[int]]]:
     seen, right, witnesses, words = Counter[str](), Counter[str](), Witnesses(), dict[str, Sequence[str]]()
     for note in notes:
@@ -158,7 +158,7 @@ def _records(notes: Sequence[Note], memory: Memory, official: OfficialTerms) -> 
         if witnesses.are_several(key) or all(is_medical(word, official) for word in words[key]):
             yield key, (seen[key], right[key])
 
-
+# %% ../../../nbs/evidence/learn/55_memory.ipynb #b67eaf81
 def _stem_counts(notes: Sequence[Note], official: OfficialTerms) -> dict[str, int]:
     counts, witnesses = Counter[str](), Witnesses()
     for note in notes:
@@ -166,20 +166,33 @@ def _stem_counts(notes: Sequence[Note], official: OfficialTerms) -> dict[str, in
         witnesses.add(stems, note.patient)
     return {s: n for s, n in sorted(counts.items()) if n > 1 and (witnesses.are_several(s) or is_medical(s, official))}
 
-# %% ../../../nbs/evidence/learn/55_memory.ipynb #377fc8b4
+# %% ../../../nbs/evidence/learn/55_memory.ipynb #45f1e202
 def _day(notes: Sequence[Note]) -> str:
     codes = {code for note in notes for code in note.codes}
     days = [date(year, 1, 1) for year in range(LAST_DAY.year, FIRST_DAY.year, -1)]
     return max(days, key=lambda day: sum(map(release_on(day).is_billable, codes))).isoformat()
 
-
+# %% ../../../nbs/evidence/learn/55_memory.ipynb #d8e63e9b
 @lru_cache(maxsize=100_000)
 def _as_then(code: Code, day: str | None) -> list[Code]:
     return (
         [other for other in release_on(date.fromisoformat(day)).equivalents(code)[:1] if other != code] if day else []
     )
 
-# %% ../../../nbs/evidence/learn/55_memory.ipynb #6473ec49
+# %% ../../../nbs/evidence/learn/55_memory.ipynb #f1fe044c
+def _learned_terms(notes: Sequence[Note], official: OfficialTerms) -> list[Sequence[Any]]:
+    tree, source = official.tree, "quoted" if any(note.evidence for note in notes) else "associated"
+    phrases = _quoted(notes) if source == "quoted" else _associated(notes, official.lexicon)
+    sideless = {
+        (tree.concept(code), tuple(s for s in stems if not tree.by_side(code) or s not in _SIDES))
+        for code, stems in phrases
+    }
+    return [
+        (code, stems, [round(official.weights.get(stem, UNKNOWN_WEIGHT), 2) for stem in stems], source)
+        for code, stems in sorted(set(_safe(sideless, notes, official)))
+    ]
+
+# %% ../../../nbs/evidence/learn/55_memory.ipynb #952c11ac
 @dataclass(frozen=True)
 class Memory:
     """All that the evidence model takes from labelled notes, but for its reranker."""
@@ -194,16 +207,7 @@ class Memory:
     @classmethod
     def learn(cls, notes: Sequence[Note], official: OfficialTerms) -> Self:
         """From labelled notes."""
-        tree, source = official.tree, "quoted" if any(note.evidence for note in notes) else "associated"
-        phrases = _quoted(notes) if source == "quoted" else _associated(notes, official.lexicon)
-        sideless = {
-            (tree.concept(code), tuple(s for s in stems if not tree.by_side(code) or s not in _SIDES))
-            for code, stems in phrases
-        }
-        terms = [
-            (code, stems, [round(official.weights.get(stem, UNKNOWN_WEIGHT), 2) for stem in stems], source)
-            for code, stems in sorted(set(_safe(sideless, notes, official)))
-        ]
+        terms = _learned_terms(notes, official)
         counts = Counter(chain.from_iterable(sorted(_with_categories(note.codes)) for note in notes))
         memory = cls(len(notes), counts, _stem_counts(notes, official), {}, terms, _day(notes))
         memory.records.update(_records(notes, memory, official))

@@ -27,7 +27,7 @@ from ..rank.findings import Finding, standing_of
 from ..retrieve.mentions import Mention, Passage, passage_places
 from ..rules.sequence import first_listed
 
-# %% ../../../nbs/evidence/learn/75_model.ipynb #e629a003
+# %% ../../../nbs/evidence/learn/75_model.ipynb #cddb910e
 Described = tuple[list[Candidate], Array]
 
 
@@ -36,7 +36,7 @@ def describe(note: Note, memory: Memory, tree: Tree) -> Described:
     found = candidates(memory.matches(note, tree), note, tree)
     return found, features(found, note, memory, tree)
 
-
+# %% ../../../nbs/evidence/learn/75_model.ipynb #f9b79824
 def default_logits(rows: Array) -> Array:
     """Where each candidate starts."""
     chances = np.nan_to_num(rows[:, FEATURES.index("default probability")]).clip(0.02, 0.99)
@@ -87,7 +87,7 @@ class Rescored(Proposal):
             return f"The training labels suggest this code for “{best.mention.name}”."
         return super().reason
 
-# %% ../../../nbs/evidence/learn/75_model.ipynb #4ee891bf
+# %% ../../../nbs/evidence/learn/75_model.ipynb #9a0c2eaa
 def _finding(judged: Judged, match: Match, reading: Reading, coding: Coding) -> Finding | None:
     span, passage = reading.span(match.places), coding.case.passages[match.passage.sentence]
     if not (places := passage_places(passage, span)):
@@ -98,7 +98,7 @@ def _finding(judged: Judged, match: Match, reading: Reading, coding: Coding) -> 
     bar = judged.broken[0] if judged.candidate.barred and judged.broken else judged.barred_by
     return Finding(judged.code, mention, keys, standing_of(passage, places[0]), barred_by=bar, instead=judged.instead)
 
-
+# %% ../../../nbs/evidence/learn/75_model.ipynb #eb5e06b6
 def _proposal(judged: Judged, known: Proposal | None, reading: Reading, coding: Coding, threshold: float) -> Rescored:
     made = (_finding(judged, match, reading, coding) for match in judged.candidate.best()[:5])
     findings = known.findings if known else [finding for finding in made if finding]
@@ -106,20 +106,20 @@ def _proposal(judged: Judged, known: Proposal | None, reading: Reading, coding: 
     about = threshold, judged.barred_by, lifted, judged.instead
     return Rescored(judged.code, findings, judged.probability, known.features if known else {}, False, *about)
 
-# %% ../../../nbs/evidence/learn/75_model.ipynb #938b8d9a
+# %% ../../../nbs/evidence/learn/75_model.ipynb #002621ef
 def _kept(proposal: Proposal, threshold: float) -> Rescored:
     chance = float(np.interp(proposal.probability, [0, THRESHOLD, 1], [0, threshold, 1]))
     about = proposal.features, False, threshold, proposal.barred_by
     return Rescored(proposal.code, proposal.findings, chance, *about)
 
-
+# %% ../../../nbs/evidence/learn/75_model.ipynb #fc4901ca
 def _is_local_name(judged: Judged, proposal: Rescored, taken: Collection[tuple[Passage, int]]) -> bool:
     is_learned = any(match.source in (QUOTED, ASSOCIATED) and match.coverage == 1 for match in judged.candidate.best())
     listed = (finding.mention for finding in proposal.findings if finding.standing == "diagnosis")
     is_unread = any(all((mention.passage, place) not in taken for place in mention.places) for mention in listed)
     return proposal.is_assigned and not judged.broken and is_learned and is_unread
 
-
+# %% ../../../nbs/evidence/learn/75_model.ipynb #bf422fb5
 def _in_order(proposals: Sequence[Rescored]) -> list[Proposal]:
     if assigned := [proposal for proposal in proposals if proposal.is_assigned]:
         lawful = [
@@ -129,7 +129,15 @@ def _in_order(proposals: Sequence[Rescored]) -> list[Proposal]:
         next(proposal for proposal in assigned if proposal.code == first.code).first = True
     return sorted(proposals, key=lambda proposal: (bool(proposal.barred_by), -proposal.probability, proposal.code))
 
-# %% ../../../nbs/evidence/learn/75_model.ipynb #f4d0230a
+# %% ../../../nbs/evidence/learn/75_model.ipynb #ed839cdb
+def _with_proposals(coding: Coding, own: Sequence[Rescored], threshold: float) -> Coding:
+    known = {proposal.code for proposal in coding.proposals}
+    proposals = {proposal.code: proposal for proposal in reversed(own) if proposal.findings}
+    likely = [p for p in proposals.values() if p.code not in known and p.probability >= threshold / 2]
+    mentions = [*coding.mentions, *(finding.mention for proposal in likely for finding in proposal.findings)]
+    return replace(coding, mentions=mentions, proposals=_in_order(list(proposals.values())))
+
+# %% ../../../nbs/evidence/learn/75_model.ipynb #7d1c0261
 @dataclass
 class Learned:
     """All that an evidence model took from labelled notes."""
@@ -164,10 +172,7 @@ class Learned:
             if rank < DEPTH or judged.code in known or judged.probability >= threshold:
                 proposal = _proposal(judged, known.get(judged.code), note.reading, coding, threshold)
                 own += [proposal] if not is_left or _is_local_name(judged, proposal, taken) else []
-        proposals = {proposal.code: proposal for proposal in reversed(own) if proposal.findings}
-        likely = [p for p in proposals.values() if p.code not in known and p.probability >= threshold / 2]
-        mentions = [*coding.mentions, *(finding.mention for proposal in likely for finding in proposal.findings)]
-        return replace(coding, mentions=mentions, proposals=_in_order(list(proposals.values())))
+        return _with_proposals(coding, own, threshold)
 
     def content(self) -> dict[str, Any]:
         """What to save, as JSON."""

@@ -22,7 +22,7 @@ from ..pipeline import Coding
 from ..retrieve.mentions import Mention
 from ...icd.releases import Release
 
-# %% ../../../nbs/evidence/learn/50_notes.ipynb #741c6bbb
+# %% ../../../nbs/evidence/learn/50_notes.ipynb #424f5764
 class Verdict(NamedTuple):
     """What the default coder says of one code."""
 
@@ -33,7 +33,7 @@ class Verdict(NamedTuple):
     is_past: bool
     places: frozenset[int]  # its words, in the reading
 
-
+# %% ../../../nbs/evidence/learn/50_notes.ipynb #2378c5b7
 @dataclass(frozen=True)
 class Note:
     """A note with its matches and, if we are to learn from it, its labels."""
@@ -62,13 +62,13 @@ class Note:
             phrases |= {" ".join(stems[start : start + size]) for size in (1, 2, 3) for start in range(len(stems))}
         return list(phrases)
 
-# %% ../../../nbs/evidence/learn/50_notes.ipynb #6f0b6d62
+# %% ../../../nbs/evidence/learn/50_notes.ipynb #faaf0b66
 def _places(mention: Mention, reading: Reading) -> tuple[int, ...]:
     words = (mention.passage.words[place] for place in mention.places)
     places = {place for word in words for place in reading.places_in(Span(word.token.start, word.end))}
     return tuple(sorted(places))
 
-
+# %% ../../../nbs/evidence/learn/50_notes.ipynb #fd28b39c
 def _as_matches(coding: Coding, reading: Reading, weights: Mapping[str, float]) -> Iterator[Match]:
     named = [(f.code, f.mention) for f in coding.case.findings] + [(m.code, m) for m in coding.mentions]
     for (code, places), mention in {(code, _places(m, reading)): m for code, m in reversed(named)}.items():
@@ -83,7 +83,7 @@ def _as_matches(coding: Coding, reading: Reading, weights: Mapping[str, float]) 
                 code, DEFAULT, passage, stems, places, *fit, " ".join(w.written for w in words).lower(), (), code
             )
 
-
+# %% ../../../nbs/evidence/learn/50_notes.ipynb #b52c46f2
 def _verdicts(coding: Coding, reading: Reading) -> Iterator[tuple[Code, Verdict]]:
     for proposal in coding.proposals:
         best = proposal.findings[0]

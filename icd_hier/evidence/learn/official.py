@@ -39,12 +39,24 @@ def said(name: str) -> str:
     """What a note would have to say, to earn an official name."""
     return plain(_UNSAID.sub("", re.sub(r"\(.*?\)", "", name)))
 
-# %% ../../../nbs/evidence/learn/40_official.ipynb #59f080b6
+# %% ../../../nbs/evidence/learn/40_official.ipynb #a7e8a76f
 def _is_extension(code: Code) -> bool:
     """Whether a code is another with a seventh character for the encounter or the stage."""
     return len(code) == 8 and "," in catalogue().titles[code] and code[:3] not in ("C44", "G71")
 
+# %% ../../../nbs/evidence/learn/40_official.ipynb #511f042e
+def _readiness(child: str, parent: str) -> float:
+    def more(*words: str) -> bool:
+        return any(child.count(word) > parent.count(word) for word in words)
 
+    return (
+        0.6 * more("unspecified")
+        + 0.3 * more("without", "not ", "uncomplicated")
+        + 2 * more("initial encounter")
+        - 0.1 * more("other")
+    )
+
+# %% ../../../nbs/evidence/learn/40_official.ipynb #acd51529
 class Tree:
     """ICD-10-CM, with each title as stems."""
 
@@ -110,19 +122,7 @@ class Tree:
             )[0]
         return code
 
-
-def _readiness(child: str, parent: str) -> float:
-    def more(*words: str) -> bool:
-        return any(child.count(word) > parent.count(word) for word in words)
-
-    return (
-        0.6 * more("unspecified")
-        + 0.3 * more("without", "not ", "uncomplicated")
-        + 2 * more("initial encounter")
-        - 0.1 * more("other")
-    )
-
-# %% ../../../nbs/evidence/learn/40_official.ipynb #d0778b44
+# %% ../../../nbs/evidence/learn/40_official.ipynb #7505419a
 def _terms(vocabulary: Vocabulary, common: str, language: str) -> Iterator[Term]:
     for lang in dict.fromkeys([language, "en"]):
         yield from (
@@ -137,7 +137,7 @@ def _terms(vocabulary: Vocabulary, common: str, language: str) -> Iterator[Term]
                 Term(code, vocabulary.stems(said(name)), INCLUSION) for name in catalogue().inclusions.get(code, [])
             )
 
-
+# %% ../../../nbs/evidence/learn/40_official.ipynb #51a90b80
 def _built(vocabulary: Vocabulary, common: str, language: str) -> Lexicon:
     distinct: dict[tuple[Code, frozenset[str]], Term] = {}
     for term in _terms(vocabulary, common, language):
@@ -148,7 +148,7 @@ def _built(vocabulary: Vocabulary, common: str, language: str) -> Lexicon:
         list(distinct.values()), {stem: math.log(len(catalogue().headings) / count) for stem, count in uses.items()}
     )
 
-# %% ../../../nbs/evidence/learn/40_official.ipynb #0d05efa3
+# %% ../../../nbs/evidence/learn/40_official.ipynb #004b6d6f
 def _index_terms(vocabulary: Vocabulary) -> Iterator[Term]:
     names = Names()
     for line in "\n".join(names.blocks.values()).split("\n"):
@@ -157,7 +157,7 @@ def _index_terms(vocabulary: Vocabulary) -> Iterator[Term]:
         if is_wanted and (stems := vocabulary.stems(" ".join(sorted(name.keys)))):
             yield Term(name.code, stems, INDEX)
 
-
+# %% ../../../nbs/evidence/learn/40_official.ipynb #db398abd
 def _cached(inputs: object, build: Callable[[], Lexicon]) -> Lexicon:
     modules = ["evidence/learn/words.py", "evidence/learn/lexicon.py", "evidence/learn/official.py", "icd/catalogue.py"]
     sources = [(files("icd_hier") / module).read_text(encoding="utf-8") for module in modules]
@@ -172,7 +172,7 @@ def _cached(inputs: object, build: Callable[[], Lexicon]) -> Lexicon:
             np.savez(draft, allow_pickle=False, **lexicon.arrays)
         return lexicon
 
-# %% ../../../nbs/evidence/learn/40_official.ipynb #22b93c4a
+# %% ../../../nbs/evidence/learn/40_official.ipynb #443f97a0
 class OfficialTerms:
     """Finds any code of ICD-10-CM in a note, with no training."""
 
@@ -198,7 +198,7 @@ class OfficialTerms:
     def _made_exact(self, match: Match) -> Match:
         return match._replace(code=self.tree.fitting(match.code, nearby(match)))
 
-
+# %% ../../../nbs/evidence/learn/40_official.ipynb #645a31bc
 def nearby(match: Match, reach: int = 2) -> set[str]:
     """The stems in a match, and within `reach` words of it."""
     first, last = match.places[0] - reach, match.places[-1] + reach

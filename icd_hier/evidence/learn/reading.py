@@ -16,7 +16,7 @@ from ...core.scores import Span
 from .words import Token, Vocabulary
 from ..read.document import Context, Document, Sentence
 
-# %% ../../../nbs/evidence/learn/20_reading.ipynb #3f88ec31
+# %% ../../../nbs/evidence/learn/20_reading.ipynb #53defb27
 @dataclass
 class Passage:
     """Words that may together name a condition."""
@@ -26,7 +26,7 @@ class Passage:
     context: Context
     places: dict[str, list[int]] = field(default_factory=dict)  # where each stem is, among the note's words
 
-
+# %% ../../../nbs/evidence/learn/20_reading.ipynb #b431fd9f
 @dataclass
 class Reading:
     """A note, in loose stems."""

@@ -15,7 +15,7 @@ from .reading import Reading
 from ...icd.catalogue import title
 from ...icd.rules import conflict
 
-# %% ../../../nbs/evidence/learn/65_specific.ipynb #24b908b7
+# %% ../../../nbs/evidence/learn/65_specific.ipynb #c15c13e7
 def is_whole_name(mention: Match, reading: Reading) -> bool:
     """Whether a mention has all of a name, close together and within one item of a list. A title with "other" in it is no name."""
     is_name = mention.source == COMMON or "other" not in title(mention.code).lower()
@@ -27,12 +27,12 @@ def is_whole_name(mention: Match, reading: Reading) -> bool:
         and "," not in reading.text[slice(*reading.span(mention.places))]
     )
 
-
+# %% ../../../nbs/evidence/learn/65_specific.ipynb #bfb9be89
 def _can_inherit(mention: Match, reading: Reading) -> bool:
     """Symptoms are often charted both ways."""
     return mention.source in (COMMON, TITLE) and mention.code[0] != "R" and is_whole_name(mention, reading)
 
-
+# %% ../../../nbs/evidence/learn/65_specific.ipynb #fe6ee7bd
 def _is_inside(mention: Match, fuller: Match) -> bool:
     inside, related = (
         set(mention.places) <= set(fuller.places),
@@ -43,15 +43,22 @@ def _is_inside(mention: Match, fuller: Match) -> bool:
     says_more = len(mention.places) < len(fuller.places) or set(mention.stems) < set(fuller.stems)
     return inside and says_more and related and mention.concept != fuller.concept
 
+# %% ../../../nbs/evidence/learn/65_specific.ipynb #1e174446
+_FullName = tuple[int, int, float, int, Match]  # its words, its stems, its probability, its candidate, and itself
 
-def to_fullest_names(found: Sequence[Candidate], chances: Sequence[float], reading: Reading) -> list[float]:
-    """The probabilities of `found`, moved from parts of names to the whole."""
+
+def _full_names(found: Sequence[Candidate], chances: Sequence[float], reading: Reading) -> dict[int, list[_FullName]]:
     on_word = defaultdict(list)
     for i, candidate in enumerate(found):
         for mention in (m for m in candidate.mentions if not candidate.barred and _can_inherit(m, reading)):
             for place in mention.places:
                 on_word[place].append((len(mention.places), len(mention.stems), chances[i], i, mention))
-    moved = list(chances)
+    return on_word
+
+# %% ../../../nbs/evidence/learn/65_specific.ipynb #7b929e0a
+def to_fullest_names(found: Sequence[Candidate], chances: Sequence[float], reading: Reading) -> list[float]:
+    """The probabilities of `found`, moved from parts of names to the whole."""
+    on_word, moved = _full_names(found, chances, reading), list(chances)
     for i, candidate in enumerate(found):
         if candidate.barred or chances[i] < 0.05:
             continue

@@ -34,7 +34,7 @@ def _out_of_fold(notes: Sequence[Note], fold: Array, knowledge: Knowledge) -> li
         described |= {i: describe(notes[i], memory, official.tree) for i in np.flatnonzero(fold == held_out).tolist()}
     return [described[i] for i in range(len(notes))]
 
-# %% ../../../nbs/evidence/learn/80_training.ipynb #3b8a3178
+# %% ../../../nbs/evidence/learn/80_training.ipynb #36299924
 _OPTIONS = {
     "objective": "binary", "learning_rate": 0.05, "num_leaves": 24, "lambda_l2": 10, "max_bin": 63, "feature_fraction": 0.3,
     "bagging_fraction": 0.8, "bagging_freq": 1, "num_threads": 1, "force_col_wise": True, "feature_pre_filter": False, "verbosity": -1,
@@ -45,7 +45,7 @@ def _reranker(rows: Array, right: Array, trees: int, seed: int) -> lightgbm.Boos
     options = _OPTIONS | {"min_data_in_leaf": int(np.clip(right.sum() // 20, 5, 60)), "seed": seed}
     return lightgbm.train(options, lightgbm.Dataset(rows, right, init_score=default_logits(rows)), trees)
 
-
+# %% ../../../nbs/evidence/learn/80_training.ipynb #8868cd13
 def _held_out_corrections(rows: Array, right: Array, fold: Array, most: int, seed: int) -> tuple[Array, int]:
     sizes = sorted({-(-most * share // 10) for share in (1, 2, 4, 7, 10)})
     corrections = np.zeros((len(sizes), len(rows)))
@@ -58,7 +58,7 @@ def _held_out_corrections(rows: Array, right: Array, fold: Array, most: int, see
     best = int(np.logaddexp(0, np.where(right, -logits, logits)).sum(1).argmin())
     return corrections[best], sizes[best]
 
-# %% ../../../nbs/evidence/learn/80_training.ipynb #d058fa1f
+# %% ../../../nbs/evidence/learn/80_training.ipynb #7a9af80b
 def _counts(notes: Sequence[Note], assigned: Sequence[Collection[Code]]) -> Array:
     return f1_counts(assigned, (note.codes for note in notes))
 
@@ -67,7 +67,7 @@ def _luck(codes: float) -> float:
     """About how much F1 the best of many choices gains by chance, on notes with this many codes."""
     return float(0.25 / np.sqrt(max(codes, 1)))
 
-
+# %% ../../../nbs/evidence/learn/80_training.ipynb #132ed413
 def _assigned(judged: Sequence[Sequence[Judged]], threshold: float) -> list[list[Code]]:
     return [[each.code for each in note if each.probability >= threshold and not each.barred_by] for note in judged]
 
@@ -109,7 +109,7 @@ def is_gain(before: Array, after: Array, patients: Array) -> bool:
     gains = sums[:, 2] / np.maximum(sums[:, 3], 1) - sums[:, 0] / np.maximum(sums[:, 1], 1)
     return len(totals) >= _LEAST_PATIENTS and bool(np.quantile(gains, 0.05) > _luck(before[:, 1].sum() / 2))
 
-# %% ../../../nbs/evidence/learn/80_training.ipynb #8c883448
+# %% ../../../nbs/evidence/learn/80_training.ipynb #fede4d34
 class Trial(NamedTuple):
     """What cross-validation showed."""
 
@@ -118,7 +118,7 @@ class Trial(NamedTuple):
     trained_f1: float
     lifted: dict[str, int]  # for each rule, the charted codes that the model finds only by breaking it
 
-
+# %% ../../../nbs/evidence/learn/80_training.ipynb #f95aa6e5
 @dataclass
 class Lesson:
     """The outcome of training."""
@@ -128,7 +128,7 @@ class Lesson:
     threshold: float = THRESHOLD
     held_out: Sequence[Sequence[Judged]] = ()  # each note's codes, by a model that had not seen its patient
 
-
+# %% ../../../nbs/evidence/learn/80_training.ipynb #c9c1b5f5
 def _by_default(note: Note) -> list[Code]:
     return [code for code, verdict in note.verdicts.items() if verdict.probability >= THRESHOLD]
 

@@ -11,7 +11,7 @@ import unicodedata
 from functools import lru_cache
 from typing import NamedTuple
 
-# %% ../../../nbs/evidence/learn/10_words.ipynb #d6177a9a
+# %% ../../../nbs/evidence/learn/10_words.ipynb #8ccc50cc
 _SPELLINGS = [
     ("ph", "f"),
     ("y", "i"),
@@ -24,13 +24,15 @@ _SPELLINGS = [
     ("^es(?=[cpt])", "s"),
     (r"(.)\1", r"\1"),
 ]
+
+# %% ../../../nbs/evidence/learn/10_words.ipynb #cbd99b3d
 _ENDING = re.compile(
     r"(?:(?<=\w{5})(?:ic(?:al|[ao]s?)?|ous|os[ao]s?|al(?:es)?|enc(?:i?[ae]s?|i))"
     r"|(?<=\w{4})(?:i?[aeo]s?|um|i|ed)"
     r"|(?<=\w{3})(?:[tc]ion(?:e?s)?|ing|(?<![is])s|(?<=s)es))$"
 )
 
-
+# %% ../../../nbs/evidence/learn/10_words.ipynb #9f93e56d
 @lru_cache(maxsize=200_000)
 def stem(word: str) -> str:
     """The stem of a lower-case word."""
@@ -41,18 +43,20 @@ def stem(word: str) -> str:
         word = re.sub(pattern, replacement, word)
     return _ENDING.sub("", word)
 
-# %% ../../../nbs/evidence/learn/10_words.ipynb #95b8177f
+# %% ../../../nbs/evidence/learn/10_words.ipynb #7dd616c6
 _TOKEN = re.compile(
     r"(?P<scale>\b(?:type|tipo|stage)|(?<=ckd))[ -]?(?P<number>\d|i{1,3}|iv|v)(?P<part>[ab]?)\b|\bckd|(?:\b(?:non|ex)-)?[^\W_]+(?:[\u0300-\u036f][^\W_]*)*(?:['’]s\b)?",
     re.IGNORECASE,
 )
 _ROMAN = {"i": "1", "ii": "2", "iii": "3", "iv": "4", "v": "5"}
+
+# %% ../../../nbs/evidence/learn/10_words.ipynb #304f9500
 _EMPTY = frozenset(
     "a an the of in on at to by for from with and or as due is was are were be been has had have his her their its this that it he she no not "
     "other specified unspecified nos nec elsewhere classified mellitus de del la el los las un una en y o con por para al se su que".split()
 )
 
-
+# %% ../../../nbs/evidence/learn/10_words.ipynb #cb1c9d51
 class Token(NamedTuple):
     """A word of the text. Its stem is empty if it carries no meaning of its own."""
 
@@ -61,12 +65,19 @@ class Token(NamedTuple):
     written: str
     stem: str
 
-# %% ../../../nbs/evidence/learn/10_words.ipynb #32cf6db6
+# %% ../../../nbs/evidence/learn/10_words.ipynb #895d4634
+def _word_of(found: re.Match[str]) -> str:
+    word = found[0].lower().replace("-", "").removesuffix("'s").removesuffix("’s")
+    if number := (found["number"] or "").lower():
+        return f"{'type' if word[0] == 't' else 'stage'}{_ROMAN.get(number, number)}{found['part'].lower()}"
+    return word
+
+# %% ../../../nbs/evidence/learn/10_words.ipynb #396e63c0
 def table_rows(table: str, language: str) -> list[list[str]]:
     """The rows of one of our tables that are for `language`, without that column."""
     return [line.split("\t")[1:] for line in table.splitlines() if line.startswith(f"{language}\t")]
 
-
+# %% ../../../nbs/evidence/learn/10_words.ipynb #8e651333
 class Vocabulary:
     """Cuts text into stems, with a table of shorthand."""
 
@@ -89,13 +100,8 @@ class Vocabulary:
 
     def tokens(self, text: str, start: int = 0, end: int | None = None) -> list[Token]:
         """The tokens of `text[start:end]`."""
-        tokens = []
-        for found in _TOKEN.finditer(text, start, len(text) if end is None else end):
-            word = found[0].lower().replace("-", "").removesuffix("'s").removesuffix("’s")
-            if number := (found["number"] or "").lower():
-                word = f"{'type' if word[0] == 't' else 'stage'}{_ROMAN.get(number, number)}{found['part'].lower()}"
-            tokens.append(Token(found.start(), found.end(), found[0], self._stem(word)))
-        return tokens
+        found = _TOKEN.finditer(text, start, len(text) if end is None else end)
+        return [Token(each.start(), each.end(), each[0], self._stem(_word_of(each))) for each in found]
 
     def stems(self, text: str) -> tuple[str, ...]:
         """The distinct stems of a term."""
@@ -111,15 +117,7 @@ class Vocabulary:
                 place += 1
             elif token.stem:
                 is_unit = len(token.written) == 1 and place > 0 and tokens[place - 1].written.isdigit()  # 2 L of oxygen
-                words.append(
-                    (
-                        token,
-                        []
-                        if is_unit
-                        else self.means.get(
-                            token.written if token.written.isupper() else "", self.means.get(token.stem, [])
-                        ),
-                    )
-                )
+                capitals = token.written if token.written.isupper() else ""
+                words.append((token, [] if is_unit else self.means.get(capitals, self.means.get(token.stem, []))))
             place += 1
         return words

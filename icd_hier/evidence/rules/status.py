@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['bmi_code', 'body_mass', 'tobacco', 'substance_use', 'chronic_pain', 'vaccines']
 
-# %% ../../../nbs/evidence/rules/60_status.ipynb #bd919040
+# %% ../../../nbs/evidence/rules/60_status.ipynb #5a18b94e
 import re
 from bisect import bisect_right
 
 from ...core.scores import Code
+from ..rank.findings import Finding
 from .case import Case, Hit, bar
 
 # %% ../../../nbs/evidence/rules/60_status.ipynb #3ee21543
@@ -41,7 +42,7 @@ def body_mass(case: Case) -> None:
     elif hit and diagnoses and not is_child and not case.standing("O", "Z3A", "Z68"):
         case.add(bmi_code(float(hit.groups[0])), "body mass", hit).standing = diagnoses[0].standing
 
-# %% ../../../nbs/evidence/rules/60_status.ipynb #455baf22
+# %% ../../../nbs/evidence/rules/60_status.ipynb #a21dc489
 _QUIT = re.compile(
     r"\b(?:(?:former|ex|previous|past|reformed|remote) (?:\w+ )?(?:smoker|smoking|tobacco)|(?<!to )(?:quit|stopped|gave up|discontinued) (?:smoking|tobacco|cigarettes)(?! (?:was|is) )"
     r"|(?:smok\w+|tobacco|cigarettes|pack)\b[^\n]{0,70}?\b(?<!to )(?<!not )(?:quit|gave it up|in the past)\b|used to smoke|has not smoked (?:for|in|since))"
@@ -51,11 +52,17 @@ _ANOTHER = re.compile(
 )
 
 
+_NOT_OVER = re.compile(
+    r"\b(?:relaps|resum|restart|started again|back to smoking|quit (?:date|attempt|\w+ times)|(?:urged|advised|recommend\w*) that)"
+)
+
+
 def _quitting(case: Case) -> list[Hit]:
     return [
         hit
         for hit in case.search(_QUIT)
-        if (hit.token.context == "affirmed" or hit.text.startswith("has not"))
+        if not _NOT_OVER.search(case.lines[hit.passage.number][:300])
+        and (hit.token.context == "affirmed" or hit.text.startswith("has not"))
         and not _ANOTHER.search(case.lines[hit.passage.number][:300])
     ]
 
@@ -77,11 +84,23 @@ _SMOKES = re.compile(
 )
 _ANOTHER_SMOKES = re.compile(r"\b(?:dad|mom|father|mother|husband|wife|parents?|who|one) (?:\w+ )?smokes")
 
-# %% ../../../nbs/evidence/rules/60_status.ipynb #c7451375
+# %% ../../../nbs/evidence/rules/60_status.ipynb #f980a8b9
+_STILL = re.compile(r"\b(?:dependen|disorder|now|current|still)")
+
+
+def _quit_since(case: Case, smoker: Finding) -> bool:
+    """Whether the sentence that names a smoker goes on to say that they quit, and stayed so."""
+    line = case.lines[smoker.mention.passage.number]
+    return bool(_QUIT.search(line)) and not (_STILL.search(line) or _NOT_OVER.search(line))
+
+# %% ../../../nbs/evidence/rules/60_status.ipynb #1d965094
 def tobacco(case: Case) -> None:
     """Tell a smoker from a former one."""
     is_diagnosed = any(
-        f.standing == "diagnosis" and f.time == "present" and f.keys & {"dependence", "current"}
+        f.standing == "diagnosis"
+        and f.time == "present"
+        and f.keys & {"dependence", "current"}
+        and not _quit_since(case, f)
         for f in case.standing("F17")
     )
     for finding in case.standing("Z87.891"):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -160,6 +161,23 @@ def test_dropout_gives_a_variance_and_the_mode_is_restored(coder, tmp_path):
         if isinstance(getattr(module, "dropout", None), float):
             module.dropout = 0.5
     assert still.predict_with_dropout(NOTES.texts[:1], passes=8).variance.max() > 1e-8
+
+
+def test_under_stop_the_written_codes_are_assigned_and_t5_hi_reads_t5s_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ICD_HIER_RUNS", str(tmp_path / "runs"))
+    corpus, changes = load_corpus(ROOT / "examples/notes.csv"), ["decoding=stop", "freeze_encoder=true", "epochs=1"]
+    for name in ["t5", "t5-hi"]:
+        train_coder(name, corpus, tmp_path / name, "test", changes)
+    assert len([*tmp_path.rglob("*.sqlite")]) == 1
+    model, texts = load_coder(tmp_path / "t5-hi"), corpus.notes["text"].tolist()[:6]
+    model.coder.network.writer.outputs.data[-1] = 0  # so that it writes some codes before it stops
+    model = replace(model, decision=replace(model.decision, threshold=2))
+    scores = model.scores(texts)
+    assert 0 < scores.written.sum() < len(scores.written)
+    for passes in (0, 3):
+        assigned = [{entry["code"] for entry in note if entry["assigned"]} for note in model.code(texts, passes=passes)]
+        assert assigned == list(map(set, scores.lists(scores.written)))
+    assert len(model.code(texts, hierarchical=True)) == len(texts)
 
 
 def test_missing_or_partial_weights_are_an_error(saved):

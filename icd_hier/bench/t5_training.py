@@ -40,10 +40,11 @@ def _shares(coder: HierarchyCoder, case: T5Case, notes: int, seconds: float) -> 
     passes = 1 if coder.settings.freeze_encoder else 3
     return share_of_peak(passes * notes * case.operations, seconds) | {"share_in_the_distance_loss": spent / seconds}
 
-# %% ../../nbs/bench/25_t5_training.ipynb #ca6630bb
+# %% ../../nbs/bench/25_t5_training.ipynb #6430d213
 def _ours(case: T5Case, notes: int, profile: str) -> Trial:
     coder, examples = case.ours(profile), [Example(tuple(row), _gold(case)) for row in case.inputs(notes).tolist()]
-    learning = {name: tensor for name, tensor in coder.network.train().named_parameters() if tensor.requires_grad}
+    weights = coder.network.train().named_parameters()
+    learning: dict[str, Tensor] = {name: tensor for name, tensor in weights if tensor.requires_grad}
 
     def output(_: object) -> Any:
         network = case.ours(profile).network

@@ -26,7 +26,7 @@ from ..retrieve.spelling import is_english
 from ..retrieve.words import word_list
 from ...icd.rules import calls_for
 
-# %% ../../../nbs/evidence/rank/20_choice.ipynb #514a454b
+# %% ../../../nbs/evidence/rank/20_choice.ipynb #028301cf
 _JOINT_COST = {"comma": 0.3, "and": 0.45, "with": 0.15, "cause": 0.1, "is": 0.4, "without": 0, "break": 0}
 _TRUST = (
     {"site": 0.6, "written": 9, "title": 0.5, "nearest": 0}
@@ -34,7 +34,7 @@ _TRUST = (
     | {"clinical": 0.4}
 )
 
-
+# %% ../../../nbs/evidence/rank/20_choice.ipynb #c373669e
 def _cost(named: Mention, full: Mention) -> float:
     said = full.keys | {full.passage.words[place].key for place in full.places}
     unsaid = sum(
@@ -54,7 +54,7 @@ def _merit(named: Mention, full: Mention) -> float:
     trust = _TRUST["tabular" if named.source == "title" and not named.is_quoted else named.source]
     return length + telling + literal + trust + 0.02 * commonness(full.code) - _cost(named, full)
 
-# %% ../../../nbs/evidence/rank/20_choice.ipynb #113ecb6b
+# %% ../../../nbs/evidence/rank/20_choice.ipynb #3ee99e5b
 def _shares_words(mention: Mention, named: Mention, taken: dict[int, Mention]) -> bool:
     words, phrases = mention.passage.words, mention.passage.phrases
     new = [place for place in named.places if place not in taken]
@@ -73,7 +73,7 @@ def _shares_words(mention: Mention, named: Mention, taken: dict[int, Mention]) -
         and {phrases[i] for i in new}.isdisjoint(phrases[i] for i in set(both) - set(named.places))
     )
 
-
+# %% ../../../nbs/evidence/rank/20_choice.ipynb #438e5aa4
 def _is_called_for(mention: Mention, named: Mention, winner: Mention) -> bool:
     is_part = (
         winner.source != "title"
@@ -101,7 +101,7 @@ def _widest(mentions: Sequence[Mention]) -> list[Mention]:
             kept[mention.code, mention.places[0]].append(mention)
     return [mention for some in kept.values() for mention in some]
 
-# %% ../../../nbs/evidence/rank/20_choice.ipynb #d5ba52aa
+# %% ../../../nbs/evidence/rank/20_choice.ipynb #650249fe
 _COMMON_SECONDARIES = ("C77", "C78.1", "C78.2", "C78.6", "C78.7", "C79.3", "C79.5")
 
 
@@ -115,7 +115,7 @@ def _mistakes_the_origin(named: Mention, full: Mention) -> bool:
         and any(first < place < last for place in set(full.places) - set(named.places))
     )
 
-
+# %% ../../../nbs/evidence/rank/20_choice.ipynb #445040f8
 def chosen(mentions: Sequence[Mention]) -> list[tuple[Mention, Keys]]:
     """The mentions of one passage that stand, in the text's order, each with the keys around it."""
     mentions = _widest([mention for mention in mentions if not is_empty(mention)])

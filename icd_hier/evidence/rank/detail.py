@@ -23,14 +23,14 @@ from ...icd.catalogue import catalogue, nearest_listed
 from ...icd.catalogue import title as title_of
 from ...icd.rules import children
 
-# %% ../../../nbs/evidence/rank/10_detail.ipynb #2d7edbe8
+# %% ../../../nbs/evidence/rank/10_detail.ipynb #96982de6
 SIDES = keys_of("left right bilateral")
 _PRESUMED = keys_of(
     "displaced closed female initial primary unilateral disease disorder eye ear limb"
     " syndrome idiopathic native artery intervertebral diabetes dominant pre existing preexisting substance induced current acquired"
 )
 
-
+# %% ../../../nbs/evidence/rank/10_detail.ipynb #3a84cd45
 class Claims(NamedTuple):
     """What a title says."""
 
@@ -40,40 +40,41 @@ class Claims(NamedTuple):
     absent: Keys  # what it is "without", each key marked with "no "
     readiness: float  # how much it looks like a default
 
-# %% ../../../nbs/evidence/rank/10_detail.ipynb #5538ca01
-def _read_claims(code: Code) -> Claims:
-    title = title_of(code)
-    groups, vague, absent, words = list[set[str]](), set[str](), set[str](), phrase_words(without_asides(title))
-    is_list = bool(re.search(r", \w+(?: \w+)?,? (?:and|or) ", title))
-    for word, is_denied in zip(words, denials(words), strict=True):
-        if word.is_vague and (
-            not title.startswith(("Unspecified", "Other and unspecified")) or (groups and word.joint)
-        ):
-            vague.add(word.key)
-        elif is_denied:
-            absent.add(f"no {word.key}")
-        else:
-            if groups and (word.joint == "and" or (word.joint == "comma" and is_list)):
-                groups[-1].add(word.key)
-            else:
-                groups.append({word.key})
+# %% ../../../nbs/evidence/rank/10_detail.ipynb #dbc14505
+def _readiness(title: str) -> float:
     lower = title.lower()
-    readiness = (
+    return (
         0.3 * lower.count("unspecified")
         - 0.6 * ("with unspecified" in lower)
         + 0.2 * len(re.findall(r"without|\bnot\b|uncomplicated", lower))
     )
+
+# %% ../../../nbs/evidence/rank/10_detail.ipynb #6f222c3c
+def _sorted_words(title: str) -> tuple[list[set[str]], Keys, Keys]:
+    """The groups of keys that a title asserts, the keys that it leaves vague, and those that it denies."""
+    groups, vague, absent, words = list[set[str]](), set[str](), set[str](), phrase_words(without_asides(title))
+    is_list = bool(re.search(r", \w+(?: \w+)?,? (?:and|or) ", title))
+    opens_vaguely = title.startswith(("Unspecified", "Other and unspecified"))
+    for word, is_denied in zip(words, denials(words), strict=True):
+        if word.is_vague and (not opens_vaguely or (groups and word.joint)):
+            vague.add(word.key)
+        elif is_denied:
+            absent.add(f"no {word.key}")
+        elif groups and (word.joint == "and" or (word.joint == "comma" and is_list)):
+            groups[-1].add(word.key)
+        else:
+            groups.append({word.key})
+    return groups, frozenset(vague), frozenset(absent)
+
+# %% ../../../nbs/evidence/rank/10_detail.ipynb #02d0a21b
+def _read_claims(code: Code) -> Claims:
+    groups, vague, absent = _sorted_words(title := title_of(code))
     needed = tuple(
         frozenset(group) for group in groups if group.isdisjoint(_PRESUMED) and not group <= word_list("weak")
     )
     keys = frozenset[str]().union(*groups)
-    return Claims(
-        needed,
-        keys | {key[:-1] for key in keys if re.fullmatch(r"stage\d[abc]", key)},
-        frozenset(vague),
-        frozenset(absent),
-        readiness,
-    )
+    stages = {key[:-1] for key in keys if re.fullmatch(r"stage\d[abc]", key)}
+    return Claims(needed, keys | stages, vague, absent, _readiness(title))
 
 # %% ../../../nbs/evidence/rank/10_detail.ipynb #3b43ff96
 @cache
@@ -90,13 +91,13 @@ def _read_telling(category: Code) -> Keys:
     pieces = {piece for leaf in leaves(category) for piece in _PIECES.findall(catalogue().titles[leaf])}
     return frozenset[str]().union(*map(keys_of, pieces))
 
-# %% ../../../nbs/evidence/rank/10_detail.ipynb #8752b842
+# %% ../../../nbs/evidence/rank/10_detail.ipynb #a5621bb9
 def _line(code: Code) -> str:
     found = _read_claims(code)
     sets = (",".join(sorted(keys)) for keys in [found.keys, found.vague, found.absent, *found.needed])
     return "\t".join([code, repr(found.readiness), *sets])
 
-
+# %% ../../../nbs/evidence/rank/10_detail.ipynb #a9b0649e
 def _all_blocks() -> dict[str, dict[Code, str]]:
     lines = defaultdict(list)
     for code in progress(catalogue().titles, "Reading titles"):
@@ -111,7 +112,7 @@ def _blocks() -> dict[str, dict[Code, str]]:
     this_module = zlib.crc32((files("icd_hier") / "evidence/rank/detail.py").read_bytes())
     return cached(f"claims-{lexicon_key()}-{this_module}", _all_blocks)
 
-# %% ../../../nbs/evidence/rank/10_detail.ipynb #12615fd2
+# %% ../../../nbs/evidence/rank/10_detail.ipynb #939d6e9f
 @cache
 def _lines(category: Code) -> dict[Code, str]:
     return dict(line.split("\t", 1) for line in _blocks()["claims"].get(category, "").splitlines())
@@ -131,7 +132,7 @@ def claims(code: Code) -> Claims:
     keys, vague, absent, *needed = map(_key_set, cells)
     return Claims(tuple(needed), keys, vague, absent, float(readiness))
 
-
+# %% ../../../nbs/evidence/rank/10_detail.ipynb #511f26ac
 @cache
 def _telling(category: Code) -> Keys:
     keys = _blocks()["telling"][category].split()
@@ -147,56 +148,70 @@ def _inherited(code: Code) -> Keys:
         | (_inherited(parent) if parent else frozenset())
     )
 
-# %% ../../../nbs/evidence/rank/10_detail.ipynb #5a055648
+# %% ../../../nbs/evidence/rank/10_detail.ipynb #41d8bfcb
+def _gained(leaf: Code, own: Claims, found: Claims, stated: Keys) -> Keys:
+    said = (own.keys & stated) - found.keys - found.vague
+    if own.absent <= stated:
+        return said | (own.absent - found.absent)
+    if len(own.absent & stated) > 1 or leaf[:3] == "G43":
+        return said | ((own.absent & stated) - found.absent)
+    return said
+
+# %% ../../../nbs/evidence/rank/10_detail.ipynb #a7b2ed90
 _BESIDE_A_SIDE = keys_of("unilateral primary eye ear limb displaced female dominant nondominant")
 
 
+def _may_move(leaf: Code, code: Code, stated: Keys, given: Keys, gained: Keys, unsupported: list[Keys]) -> bool:
+    """Whether a leaf that is not under `code` may take its place."""
+    own, found = claims(leaf), claims(code)
+    more = gained - word_list("weak") - _PRESUMED.difference(["displaced", "dominant", "unilateral"])
+    if more <= SIDES | {"unilateral"} and own.keys - given - word_list("weak") - _BESIDE_A_SIDE:
+        return False
+    is_rest = (
+        title_of(leaf).startswith("Other")
+        and unsupported == [{"other"}]
+        and bool(more - SIDES - word_list("detail").difference(["persistent"]))
+    )  # "other persistent ..."
+    return not (
+        "bone" in found.keys - _inherited(leaf)
+        or (own.vague - given) & {"upper", "lower"}
+        or (unsupported and not is_rest)
+        or not more
+        or not all(group & _inherited(leaf) for group in found.needed if not {f"no {key}" for key in group} & stated)
+    )
+
+# %% ../../../nbs/evidence/rank/10_detail.ipynb #307e18f1
 def _fit(leaf: Code, code: Code, stated: Keys, named: Keys) -> float:
     own, found = claims(leaf), claims(code)
-    given = stated | found.keys | found.vague
-    gained = (own.keys & stated) - found.keys - found.vague | (
-        own.absent - found.absent
-        if own.absent <= stated
-        else own.absent & stated - found.absent
-        if len(own.absent & stated) > 1 or leaf[:3] == "G43"
-        else frozenset()
-    )
+    given, gained = stated | found.keys | found.vague, _gained(leaf, own, found, stated)
     unsupported = [group for group in own.needed if given.isdisjoint(group)]
     if not leaf.startswith(code):
-        is_more = gained - named - word_list("weak") - _PRESUMED.difference(["displaced", "dominant", "unilateral"])
-        if is_more <= SIDES | {"unilateral"} and own.keys - given - word_list("weak") - _BESIDE_A_SIDE:
+        if not _may_move(leaf, code, stated, given, gained - named, unsupported):
             return -100
-        is_rest = (
-            title_of(leaf).startswith("Other")
-            and unsupported == [{"other"}]
-            and bool(is_more - SIDES - word_list("detail").difference(["persistent"]))
-        )  # "other persistent ..."
-        if (
-            "bone" in found.keys - _inherited(leaf)
-            or (own.vague - given) & {"upper", "lower"}
-            or (unsupported and not is_rest)
-            or not is_more
-            or not all(
-                group & _inherited(leaf) for group in found.needed if not {f"no {key}" for key in group} & stated
-            )
-        ):
-            return -100
-        unsupported = [] if is_rest else unsupported
-    unsaid = own.keys - given
+        unsupported = []
     unsupported += [
         group for group in own.needed if any(f"no {key}" in stated for key in group) and stated.isdisjoint(group)
     ]
     return (
         len(gained)
         - sum(3 if group & SIDES else 0.8 if "other" in group else 1.2 for group in unsupported)
-        - 0.12 * len(unsaid)
+        - 0.12 * len(own.keys - given)
         + 0.1 * len(own.keys & stated)
         + 0.3 * own.readiness
         + 0.02 * commonness(leaf)
         + 0.2 * leaf.startswith(code)
     )
 
+# %% ../../../nbs/evidence/rank/10_detail.ipynb #42e4063e
+def _is_far(leaf: Code, code: Code, stated: Keys) -> bool:
+    """A quick test that spares us reading hundreds of titles: nothing in its subcategory is stated."""
+    return (
+        leaf[:5] != code[:5]
+        and leaf[:5] in catalogue().titles
+        and (claims(leaf[:5]).keys - claims(code[:3]).keys).isdisjoint(stated | claims(code).keys)
+    )
 
+# %% ../../../nbs/evidence/rank/10_detail.ipynb #b5cad745
 @lru_cache(maxsize=100_000)
 def specify(code: Code, stated: Keys, named: Keys = frozenset()) -> Code:
     """The leaf that fits the `stated` keys best. Those that `named` the code are no reason to leave it."""
@@ -208,15 +223,6 @@ def specify(code: Code, stated: Keys, named: Keys = frozenset()) -> Code:
     if len(options) > 30:
         options = [leaf for leaf in options if leaf.startswith(code) or not _is_far(leaf, code, stated)]
     return max(options, key=lambda leaf: _fit(leaf, code, stated, named))
-
-
-def _is_far(leaf: Code, code: Code, stated: Keys) -> bool:
-    """A quick test that spares us reading hundreds of titles: nothing in its subcategory is stated."""
-    return (
-        leaf[:5] != code[:5]
-        and leaf[:5] in catalogue().titles
-        and (claims(leaf[:5]).keys - claims(code[:3]).keys).isdisjoint(stated | claims(code).keys)
-    )
 
 # %% ../../../nbs/evidence/rank/10_detail.ipynb #96dd0f63
 def with_seventh(code: Code, stated: Keys = frozenset()) -> Code:

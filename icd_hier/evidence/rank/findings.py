@@ -24,12 +24,14 @@ from ..retrieve.nearest import nearest_mentions
 from ..retrieve.spelling import is_english
 from ..retrieve.words import keys_of, word_list
 
-# %% ../../../nbs/evidence/rank/30_findings.ipynb #31c51abe
+# %% ../../../nbs/evidence/rank/30_findings.ipynb #3af4c70c
 STANDINGS = [
     "diagnosis", "discussion", "hospital course", "earlier diagnosis", "complaint", "indication", "", "present illness",
     "past history", "procedure", "social history", "results", "exam", "medications", "allergies", "family history",
     "technique", "review of systems", "instructions",
 ]  # fmt: skip
+
+# %% ../../../nbs/evidence/rank/30_findings.ipynb #4bcee120
 _TALK = re.compile(
     r"(?:i|we|you|continue[ds]?|cont|start(?:ed)?|stop|begin|check|order(?:ed)?|obtain|recommend\w*|discuss\w*|refer\w*|prescri\w+|advis\w+"
     r"|encourag\w+|counsel(?:ed|led)|schedul\w+|return|increase|decrease|give|given|will|plan|monitor|avoid|consider|recheck|repeat|refill|take|try)"
@@ -41,7 +43,7 @@ _LISTS_DIAGNOSES = re.compile(
 
 _is_talk = lru_cache(100_000)(_TALK.fullmatch)
 
-
+# %% ../../../nbs/evidence/rank/30_findings.ipynb #6bd9df79
 def standing_of(passage: Passage, place: int) -> str:
     """The standing of a word."""
     sentence, start = passage.sentence, passage.words[place].token.start
@@ -107,7 +109,7 @@ def _items(passage: Passage) -> Iterator[list[int]]:
             if 0 < len(item) <= _LONGEST_ITEM:
                 yield item
 
-# %% ../../../nbs/evidence/rank/30_findings.ipynb #48fc93f5
+# %% ../../../nbs/evidence/rank/30_findings.ipynb #eb6cd779
 _HEADS = keys_of("disease disorder syndrome other")
 
 
@@ -124,7 +126,7 @@ def _is_credible(guess: Mention) -> bool:
         and guess.similarity >= (0.8 if len(guess.places) == 1 else _LEAST_SIMILARITY)
     )
 
-
+# %% ../../../nbs/evidence/rank/30_findings.ipynb #77c358aa
 def _is_fuller(guess: Mention, own: Sequence[Mention], telling: Sequence[str]) -> bool:
     added = [key for key in telling if any(key[:6] == other[:6] for other in guess.keys)]
     keeps_all = all(own_keys(mention) - _HEADS <= guess.keys for mention in own)

@@ -13,7 +13,7 @@ from ..retrieve.mentions import Mention, is_detail
 from ..retrieve.names import Keys
 from ..retrieve.words import keys_of, word_list
 
-# %% ../../../nbs/evidence/rank/15_plausibility.ipynb #20790343
+# %% ../../../nbs/evidence/rank/15_plausibility.ipynb #8d26361a
 def own_keys(mention: Mention) -> Keys:
     """The words of a mention as the note has them, less mere details."""
     return frozenset(key for place in mention.places if not is_detail(key := mention.passage.words[place].key))
@@ -23,7 +23,7 @@ def is_everyday(mention: Mention) -> bool:
     """Whether a mention is one word that often means something else."""
     return len(mention.places) == 1 and own_keys(mention) <= word_list("everyday")
 
-
+# %% ../../../nbs/evidence/rank/15_plausibility.ipynb #74761508
 def is_empty(mention: Mention) -> bool:
     """Whether it has only words that name nothing."""
     keys = own_keys(mention)
@@ -32,10 +32,7 @@ def is_empty(mention: Mention) -> bool:
         not keys or (is_loose and keys <= word_list("generic"))
     )
 
-# %% ../../../nbs/evidence/rank/15_plausibility.ipynb #4f90f7dd
-_STATES = keys_of("enlarged elevated deviated torn ruptured fractured dislocated dilated")
-
-
+# %% ../../../nbs/evidence/rank/15_plausibility.ipynb #ecf03978
 def standing_alone(mentions: Sequence[Mention]) -> set[int]:
     """The phrases that name a condition by themselves."""
     return {
@@ -44,7 +41,7 @@ def standing_alone(mentions: Sequence[Mention]) -> set[int]:
         if not m.joints and not is_everyday(m) and not is_external(m.code)
     }
 
-
+# %% ../../../nbs/evidence/rank/15_plausibility.ipynb #cebf8641
 def _is_inverted(mention: Mention) -> bool:
     """Whether a whole item is one name with its head first, as a problem list has "Anemia - iron deficiency"."""
     is_whole = (
@@ -54,14 +51,16 @@ def _is_inverted(mention: Mention) -> bool:
     )
     return is_whole and (len(mention.places) > 2 or any(token.text == "-" for token in mention.passage.sentence.tokens))
 
-
+# %% ../../../nbs/evidence/rank/15_plausibility.ipynb #7f3b29db
 def _is_reversed(mention: Mention) -> bool:
-    """ "Sepsis due to pyelonephritis" is not "pyelonephritis in sepsis"."""
-    return bool(mention.manifestation) and mention.passage.words[mention.places[0]].key not in keys_of(
-        mention.name.partition(">")[0]
-    )
+    """Whether it has cause and effect swapped: "sepsis due to pyelonephritis" is not "pyelonephritis in sepsis"."""
+    main_term = mention.name.partition(">")[0]
+    return bool(mention.manifestation) and mention.passage.words[mention.places[0]].key not in keys_of(main_term)
 
-# %% ../../../nbs/evidence/rank/15_plausibility.ipynb #2372f6e0
+# %% ../../../nbs/evidence/rank/15_plausibility.ipynb #2df36d60
+_STATES = keys_of("enlarged elevated deviated torn ruptured fractured dislocated dilated")
+
+
 def is_strained(mention: Mention, alone: set[int]) -> bool:
     """Whether it crosses a joint that it should not."""
     joints, phrases = set(mention.joints), [mention.passage.phrases[place] for place in mention.places]
@@ -78,7 +77,7 @@ def is_strained(mention: Mention, alone: set[int]) -> bool:
     is_scattered = "comma" in joints and "and" not in joints and mention.gaps > mention.is_linked
     return is_scattered or "without" in joints or len(mention.joints) > 2 + len(mention.places)
 
-# %% ../../../nbs/evidence/rank/15_plausibility.ipynb #0da22b95
+# %% ../../../nbs/evidence/rank/15_plausibility.ipynb #0e403de0
 def _is_tight(mention: Mention) -> bool:
     """Whether its words stand together, and it takes no abbreviation by halves."""
     words, beside = mention.passage.words, (mention.places[0] - 1, mention.places[-1] + 1)
@@ -89,7 +88,7 @@ def _is_tight(mention: Mention) -> bool:
     )
     return mention.source == "title" or not (mention.joints or mention.gaps or is_halved)
 
-
+# %% ../../../nbs/evidence/rank/15_plausibility.ipynb #a8692c14
 def longest_names(mentions: Sequence[Mention]) -> dict[int, Mention]:
     """For each word, the longest name that has it and whose words stand together."""
     tight = sorted((m for m in mentions if _is_tight(m) and not is_external(m.code)), key=lambda m: len(m.places))

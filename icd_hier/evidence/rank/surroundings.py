@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['completed']
 
-# %% ../../../nbs/evidence/rank/18_surroundings.ipynb #90325caf
+# %% ../../../nbs/evidence/rank/18_surroundings.ipynb #83bca0a6
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ...core.scores import Code
 from .detail import SIDES, claims, specify
 from .plausibility import own_keys
 from ..retrieve.mentions import Mention, is_detail
@@ -59,39 +60,52 @@ def _stated(mention: Mention, alone: set[int]) -> dict[str, int]:
                 stated.setdefault(key, place)
     return stated
 
-# %% ../../../nbs/evidence/rank/18_surroundings.ipynb #1d77a711
-def completed(mention: Mention, alone: set[int], longest: dict[int, Mention]) -> tuple[Mention, Keys]:
-    """A mention with its most exact code, and all the words that this took; and the keys around it."""
-    stated, words, phrases = _stated(mention, alone), mention.passage.words, mention.passage.phrases
+# %% ../../../nbs/evidence/rank/18_surroundings.ipynb #5b53fe48
+def _foreign(mention: Mention, stated: dict[str, int], longest: dict[int, Mention]) -> dict[str, Mention]:
+    """The stated keys that are words of another name, each with that name."""
+    phrases = mention.passage.phrases
     own = {phrases[place] for place in mention.places}
-    foreign = {
+    return {
         key: longest[place]
         for key, place in stated.items()
         if place in longest
         and set(mention.places).isdisjoint(longest[place].places)
         and (phrases[place] not in own or not longest[place].joints)
     }
-    named = mention.keys - SIDES if mention.source in ("clinical", "title", "ontology") else frozenset()
-    code = mention.code if mention.source == "written" else specify(mention.code, mention.keys.union(stated), named)
-    # Another name's words may be used only if all of them are: "with ascites", but not half of "with aortic stenosis".
-    if stolen := {
+
+# %% ../../../nbs/evidence/rank/18_surroundings.ipynb #f4c9318e
+def _stolen(mention: Mention, code: Code, foreign: dict[str, Mention]) -> set[str]:
+    """The keys of other names that `code` does not cover whole."""
+    return {
         key
         for key, other in foreign.items()
         if key not in mention.keys
         and not own_keys(other) <= claims(code).keys | mention.keys
         and (key in other.keys - SIDES or not is_detail(key))
-    }:
-        stated = {key: place for key, place in stated.items() if key not in stolen}
-        code = specify(mention.code, mention.keys.union(stated), named) if stolen & claims(code).keys else code
-    used = {stated[key] for key in (claims(code).keys - claims(mention.code).keys - mention.keys) & stated.keys()}
-    spare = {
-        key: place
+    }
+
+# %% ../../../nbs/evidence/rank/18_surroundings.ipynb #41624e2a
+def _used(mention: Mention, code: Code, stated: dict[str, int], foreign: dict[str, Mention]) -> set[int]:
+    """The places of the words that `code` accounts for."""
+    words, phrases = mention.passage.words, mention.passage.phrases
+    own = {phrases[place] for place in mention.places}
+    added = {stated[key] for key in (claims(code).keys - claims(mention.code).keys - mention.keys) & stated.keys()}
+    return added | {
+        place
         for key, place in stated.items()
         if phrases[place] in own and (key not in foreign or len(foreign[key].places) == 1)
-    }
-    used |= {
-        place
-        for key, place in spare.items()
         if key in mention.optional or (key == words[place].key and key in claims(code).keys)
     }
-    return replace(mention, code=code, places=tuple(sorted({*mention.places, *used}))), mention.keys.union(stated)
+
+# %% ../../../nbs/evidence/rank/18_surroundings.ipynb #7fc3437e
+def completed(mention: Mention, alone: set[int], longest: dict[int, Mention]) -> tuple[Mention, Keys]:
+    """A mention with its most exact code, and all the words that this took; and the keys around it."""
+    stated = _stated(mention, alone)
+    foreign = _foreign(mention, stated, longest)
+    named = mention.keys - SIDES if mention.source in ("clinical", "title", "ontology") else frozenset()
+    code = mention.code if mention.source == "written" else specify(mention.code, mention.keys.union(stated), named)
+    if stolen := _stolen(mention, code, foreign):
+        stated = {key: place for key, place in stated.items() if key not in stolen}
+        code = specify(mention.code, mention.keys.union(stated), named) if stolen & claims(code).keys else code
+    places = tuple(sorted({*mention.places, *_used(mention, code, stated, foreign)}))
+    return replace(mention, code=code, places=places), mention.keys.union(stated)

@@ -34,14 +34,14 @@ class Page:
         """A token as it was written."""
         return self.text[self.tokens[index].start : self.tokens[index].end]
 
-# %% ../../../nbs/evidence/read/30_breaks.ipynb #8ca26ab1
+# %% ../../../nbs/evidence/read/30_breaks.ipynb #4d641176
 _SHORTENED = frozenset("dr drs mr mrs ms vs st approx fig prof sr sra dra incl esp pt cont hx staph strep".split())
 _LETTERED = frozenset(
     "hepatitis hep vitamin vit type class stage grade group factor influenza flu child hemophilia protein axis".split()
 )
 _OPENERS = frozenset("the he she they we it there this no denies patient his her please continue will".split())
 
-
+# %% ../../../nbs/evidence/read/30_breaks.ipynb #26edd3d3
 def _is_stop(gap: str, words: list[str], following: str) -> bool:
     if ";" in gap or "!" in gap:
         return True

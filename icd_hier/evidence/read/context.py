@@ -14,7 +14,7 @@ from .cues import Cue, Cues, Effect, find_cues, load_cues
 from .document import Context, Sentence, Time, Token
 from .phrases import is_condition
 
-# %% ../../../nbs/evidence/read/46_context.ipynb #0a16c071
+# %% ../../../nbs/evidence/read/46_context.ipynb #a15593b3
 _ORDER = (
     "affirmed",
     "uncertain",
@@ -29,7 +29,7 @@ _ORDER = (
 )
 _RANK = {context: rank for rank, context in enumerate(_ORDER)}
 
-
+# %% ../../../nbs/evidence/read/46_context.ipynb #b011c826
 def _give(tokens: list[Token], kind: str) -> None:
     if kind in _RANK:
         for token in tokens:
@@ -164,7 +164,7 @@ def _forward(clauses: _Clauses, start: int, effect: Effect) -> bool:
     _give(governed, effect.kind)
     return end == len(words)
 
-# %% ../../../nbs/evidence/read/46_context.ipynb #1a9b0165
+# %% ../../../nbs/evidence/read/46_context.ipynb #a16d34ee
 _MARKS = frozenset(",:-()[]|=")
 
 
@@ -177,7 +177,7 @@ def _edges(cues: Cues, effect: Effect) -> frozenset[str]:
         return _MARKS
     return _MARKS | cues.words("@and") | cues.words("@with" if effect.kind in ("denied", "uncertain") else "")
 
-
+# %% ../../../nbs/evidence/read/46_context.ipynb #3234a974
 def _last_condition(words: list[str], end: int) -> int:
     """Where the last condition starts, passing over such words as "s/p mastectomy, treated in 2012"."""
     furthest = max(end - 40, 0)

@@ -55,7 +55,7 @@ Time = Literal[
     "over",  # "resolved", "in the past", "former", "no recurrence"
 ]
 
-# %% ../../../nbs/evidence/read/10_document.ipynb #5d9293db
+# %% ../../../nbs/evidence/read/10_document.ipynb #d54eaa9f
 @dataclass(slots=True)
 class Token:
     """A word, a number or a mark."""
@@ -69,7 +69,7 @@ class Token:
     sense: str = ""  # what it stands for, if it is an abbreviation
     is_ambiguous: bool = False  # an abbreviation whose sense the note does not settle
 
-
+# %% ../../../nbs/evidence/read/10_document.ipynb #70939804
 @dataclass(slots=True)
 class Sentence:
     """A sentence, a list item or a form's field, without its heading, bullet or number."""
@@ -82,7 +82,7 @@ class Sentence:
     bullet: str = ""  # which of them: "-" for any bullet, "1" for any number, or "#"
     ending: str = ""  # the full stop or semicolon that ends it, or a line feed for a blank line
 
-
+# %% ../../../nbs/evidence/read/10_document.ipynb #c3ebbefa
 @dataclass(slots=True)
 class Document:
     """A note as it was read."""
@@ -91,7 +91,7 @@ class Document:
     sentences: list[Sentence] = field(default_factory=list)
     headings: list[str] = field(default_factory=list)  # all of them, and any title, in lower case
 
-# %% ../../../nbs/evidence/read/10_document.ipynb #076a237c
+# %% ../../../nbs/evidence/read/10_document.ipynb #2721eac6
 _LETTERS = r"[^\W_][^\W_]*(?:[\u0300-\u036f]+[^\W_]*)*"
 _TOKEN = re.compile(
     r"[a-z]{2,}(?=[ ,.\n])|"  # most words, quickly
@@ -100,7 +100,7 @@ _TOKEN = re.compile(
     re.IGNORECASE,
 )
 
-
+# %% ../../../nbs/evidence/read/10_document.ipynb #df4549e7
 def folded(written: str) -> str:
     """Lower case, with no accents and a straight apostrophe."""
     if written.isascii():

@@ -12,7 +12,7 @@ from dataclasses import replace
 from .document import Sentence, Token
 from .phrases import is_condition
 
-# %% ../../../nbs/evidence/read/42_forms.ipynb #ddcbcd81
+# %% ../../../nbs/evidence/read/42_forms.ipynb #52ed8e40
 _NO = frozenset(
     "unchecked unticked no n none neg negative denies denied absent never false nil nope n/a 0 - niega negativo".split()
 )
@@ -22,7 +22,7 @@ _PARTING = frozenset(":-=?|([")
 _BOXES = frozenset("☐☒")
 Field = tuple[list[Token], bool]  # its tokens, and whether it is denied
 
-
+# %% ../../../nbs/evidence/read/42_forms.ipynb #309d581d
 def _answer_ends(words: list[str], index: int) -> bool:
     """Whether a yes or no stands alone, and does not open a phrase such as "no wheeze"."""
     following = words[index + 1 : index + 8]
@@ -97,7 +97,7 @@ def _boxed(tokens: list[Token], words: list[str]) -> Iterator[Field]:
             question, is_yes, is_open = name[1:], False, False
     yield question, is_open and not is_yes
 
-# %% ../../../nbs/evidence/read/42_forms.ipynb #a0913c05
+# %% ../../../nbs/evidence/read/42_forms.ipynb #20a96d9e
 def _cell(words: list[str], wanted: frozenset[str]) -> int:
     """Which cell of a row first holds one of the words, or -1."""
     index = next(
@@ -105,7 +105,7 @@ def _cell(words: list[str], wanted: frozenset[str]) -> int:
     )
     return words[:index].count("|") if index >= 0 else -1
 
-
+# %% ../../../nbs/evidence/read/42_forms.ipynb #c01d32c9
 def _fields(tokens: list[Token], words: list[str], no_column: int) -> Iterator[Field]:
     if no_column >= 0 and (column := _cell(words, frozenset("x☒"))) >= 0:
         return iter([(tokens[: words.index("|")], column == no_column)])
@@ -116,7 +116,7 @@ def _fields(tokens: list[Token], words: list[str], no_column: int) -> Iterator[F
         return iter([(tokens, True)])
     return _answered(tokens, words) if _BOXES.isdisjoint(words) else _boxed(tokens, words)
 
-# %% ../../../nbs/evidence/read/42_forms.ipynb #f03d1a57
+# %% ../../../nbs/evidence/read/42_forms.ipynb #3686d224
 _OF_FORMS = _ANSWERS | _BOXES | {"|"}
 
 
@@ -124,7 +124,7 @@ def _deny(tokens: list[Token], is_to_do: bool = False) -> None:
     for token in tokens:
         token.context = "hypothetical" if is_to_do else "denied"
 
-
+# %% ../../../nbs/evidence/read/42_forms.ipynb #1f5258be
 def _answers_last(words: list[str], sentence: Sentence, last: Sentence) -> bool:
     if len(words) > 1 or words[0] not in _NO - {"0", "-"} or sentence.opens_item or last.ending == ".":
         return False

@@ -225,7 +225,7 @@ def _soap_letters(page: Page) -> set[int]:
     # "P: 72" is a pulse.
     return {at for at in found if is_soap and not (words[at] == "p" and "".join(words[at + 2 : at + 3]).isdigit())}
 
-# %% ../../../nbs/evidence/read/35_headings.ipynb #1940d9b5
+# %% ../../../nbs/evidence/read/35_headings.ipynb #734cbb63
 class Heading(NamedTuple):
     """A heading or a label, by its tokens."""
 
@@ -236,7 +236,7 @@ class Heading(NamedTuple):
     is_shouted: bool  # in capitals, in a note that is not
     is_listed: bool = True  # or its kind is a guess
 
-
+# %% ../../../nbs/evidence/read/35_headings.ipynb #9b8918f8
 _LONGEST = 8  # tokens in a label
 
 

@@ -16,7 +16,7 @@ from functools import partial
 
 from .reader import read
 
-# %% ../../../nbs/evidence/read/70_layouts.ipynb #5a16535c
+# %% ../../../nbs/evidence/read/70_layouts.ipynb #6e9a6c87
 def _wrapped(text: str, width: int) -> str:
     lines = (textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False) for line in text.split("\n"))
     return "\n".join(lines)
@@ -29,7 +29,7 @@ def _each_line(text: str, form: Callable[[str], str]) -> str:
 def _with_breaks(text: str, line_break: str) -> str:
     return text.replace("\n", line_break)
 
-
+# %% ../../../nbs/evidence/read/70_layouts.ipynb #6ae3e265
 def _html_line(line: str) -> str:
     line = html.escape(line.strip())
     if line.startswith(("- ", "• ")):

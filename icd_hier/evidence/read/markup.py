@@ -25,7 +25,7 @@ class Plain:
         index = bisect_right(self.places, place)
         return place + self.shifts[index - 1] if index else place
 
-# %% ../../../nbs/evidence/read/20_markup.ipynb #733148bb
+# %% ../../../nbs/evidence/read/20_markup.ipynb #cb46bd0c
 _BLOCKS = "p|div|ul|ol|dl|dt|dd|tr|table|thead|tbody|caption|section|article|header|footer|blockquote|pre|body|html"
 _INLINE = "b|i|u|em|strong|span|font|a|sup|sub|small|big|mark|code|label|center|img|meta|link|head|title|form|col|colgroup|o:p"
 _ATTRIBUTES = r"(?:\s[^<>=]{1,40}=[^<>]{0,2000})?\s?/?>"
@@ -40,6 +40,8 @@ _MARKUP = re.compile(
     r"|(?P<ticked>\[\s{0,2}[x✓✔y+*]\s{0,2}\]|\(\s?x\s?\)|(?<!\w)_{1,4}x_{1,4}(?![^\W_])|<input\b[^<>]{0,200}checked[^<>]{0,200}>)|(?P<unticked>\[[\s_]{0,3}\]|\[\s?[n-]\s?\]|\(\s\s?\)|<input\b[^<>]{0,400}>))",
     re.IGNORECASE,
 )
+
+# %% ../../../nbs/evidence/read/20_markup.ipynb #3435708c
 _REPLACEMENTS = {"hidden": " ", "item": "\n• ", "cell": " | ", "line": "\n", "inline": " ", "tab": "\t"}
 _REPLACEMENTS |= {"heading": "\n## ", "block": "\n", "ticked": "☒", "unticked": "☐"}
 
@@ -49,7 +51,7 @@ def _replacement(found: re.Match[str]) -> str:
         return html.unescape(html.unescape(found[0].lower()))
     return _REPLACEMENTS[found.lastgroup or ""]
 
-# %% ../../../nbs/evidence/read/20_markup.ipynb #b48e4bb9
+# %% ../../../nbs/evidence/read/20_markup.ipynb #be7d7a5e
 _CHARACTERS = {
     " ": "\u00a0\u2002\u2003\u2007\u2009\u200a\u200b\u202f\u3000\ufeff",
     "\n": "\v\f\x85\u2028\u2029",
@@ -62,7 +64,7 @@ _CHARACTERS = {
 _USUAL = {character: usual for usual, characters in _CHARACTERS.items() for character in characters}
 _DECORATION = re.compile(rf"[-=*~]{{3,}}|\*\*|==|(?<=-)-|[{''.join(_USUAL)}]")
 
-
+# %% ../../../nbs/evidence/read/20_markup.ipynb #50824d0f
 _BRACKETED = re.compile(r"^( {0,8})\[([A-Z][A-Za-z /&]{3,40})\](?!:)", re.MULTILINE)  # a heading
 _IN_BRACKETS = re.compile(
     r"(?:^ {0,8}|(?<=[.:;] )(?=\())\(?([1-9a-h])\)(?= )", re.MULTILINE | re.IGNORECASE
@@ -82,7 +84,7 @@ def _undecorated(text: str) -> str:
     text = _LEADER.sub(lambda found: ":".ljust(len(found[0]), "_"), text)
     return _DECORATION.sub(lambda found: _USUAL.get(found[0]) or "_" * len(found[0]), text)
 
-# %% ../../../nbs/evidence/read/20_markup.ipynb #62262865
+# %% ../../../nbs/evidence/read/20_markup.ipynb #c8a5943a
 _LOST_BREAK = re.compile(
     r",(?:(?<=[:,],)|(?<=[:,] ,)|(?<=:  ,)|(?<=\w\w\w\.,)(?<!etc\.,)|[-•*] |[A-Z][A-Za-z ]{1,30}:|[A-Z][A-Z ]{7,40},)"
 )
@@ -95,7 +97,7 @@ _BETWEEN_COMMAS = re.compile(
 )
 _SPACED_COMMA = re.compile(r",(?= (?:[A-Z][a-z]|[-•#] |\d\d?[.)] |[A-Z][A-Z ]{2,40}[:\n]))")
 
-
+# %% ../../../nbs/evidence/read/20_markup.ipynb #9ca026ae
 def _with_line_breaks(text: str) -> str:
     if "\n" in text.strip() or not _LOST_BREAK.search(text):
         return text

@@ -39,12 +39,12 @@ class _Place:
         self.section, self.heading, self.is_shouted = section, heading, is_shouted
         self.label, self.first_label, self.number = "", "", 0
 
-# %% ../../../nbs/evidence/read/40_sentences.ipynb #3fcca4ee
+# %% ../../../nbs/evidence/read/40_sentences.ipynb #fc5d1704
 _DIAGNOSES = ("assessment", "earlier diagnosis", "final diagnosis")
 _PROBLEMS = (*_DIAGNOSES, "plan", "hospital course")
 _MAY_BE_PROBLEMS = ("pe", "all", "fh", "allergies", "allergy", "substance use", "blood loss", "family history", "fhx")
 
-
+# %% ../../../nbs/evidence/read/40_sentences.ipynb #91fd0cfd
 def _is_minor(page: Page, heading: Heading, name: str, place: _Place) -> bool:
     kind, section, bullet = heading.kind, place.section, page.bullets.get(heading.start, "")
     if kind == "minor" or (kind == "exam?" and section == "exam"):
@@ -132,14 +132,14 @@ def _returns_to_patient(page: Page, start: int, end: int, place: _Place) -> bool
     is_patient = words[:1] == ["patient"] or (words[:1] in (["he"], ["she"]) and is_new)
     return is_patient and _RELATIVES.isdisjoint(words) and "history" not in words and "died" not in words
 
-# %% ../../../nbs/evidence/read/40_sentences.ipynb #183559a1
+# %% ../../../nbs/evidence/read/40_sentences.ipynb #03489925
 _MORE_DIAGNOSES = re.compile(
     r"(?:(?:other|additional|associated|secondary|contributing|co-?existing|co-?morbid|chronic) )+"
     r"(?:medical )?(?:diagnos[ie]s|conditions?|problems|co-?morbidities|causes)|co-?morbid(?:ity|ities)?|complications?"
     r"|contributing|other"
 )
 
-
+# %% ../../../nbs/evidence/read/40_sentences.ipynb #7c2cec7b
 def _after_diagnoses(page: Page, heading: Heading, name: str, place: _Place) -> Section | None:
     """The section that a heading opens because it follows a list of diagnoses, if any."""
     if not place.diagnoses or page.bullets.get(heading.start, "##") != "##":
@@ -150,7 +150,7 @@ def _after_diagnoses(page: Page, heading: Heading, name: str, place: _Place) -> 
     is_label = name.startswith("secondary") and place.section in _DIAGNOSES
     return place.diagnoses if _MORE_DIAGNOSES.fullmatch(name) and not (is_empty or is_label) else None
 
-
+# %% ../../../nbs/evidence/read/40_sentences.ipynb #62bd6346
 def _is_major_break(kind: str) -> bool:
     """Whether a heading is too weighty to stand under one problem."""
     return kind not in ("plan", "results", "medications", "exam") and not kind.endswith("?")

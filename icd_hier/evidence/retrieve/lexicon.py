@@ -33,7 +33,7 @@ def commonness(code: Code) -> int:
     """From 0, for a code that is hardly ever charted, to 6. Each step is a factor of ten."""
     return _ranks().get(code[:7].rstrip("X."), 0)
 
-# %% ../../../nbs/evidence/retrieve/30_lexicon.ipynb #f8d0c1f3
+# %% ../../../nbs/evidence/retrieve/30_lexicon.ipynb #0a27ab0c
 def is_external(code: Code) -> bool:
     """Whether `code` says how an injury came about, and not what it is."""
     return code.startswith(("V", "W", "X", "Y"))
@@ -44,33 +44,38 @@ def _listed(code: Code) -> Code:
         return code
     return next(iter(release_on(None).equivalents(code)), nearest_listed(code) or "")
 
+# %% ../../../nbs/evidence/retrieve/30_lexicon.ipynb #16225e00
+def _doubt(name: Name) -> tuple[Any, ...]:
+    is_vague = name.source == "tabular" and name.code in catalogue().parents
+    return (
+        name.unsaid > 0,
+        name.source != "clinical",
+        not name.code,
+        is_vague,
+        SOURCES.index(name.source),
+        -commonness(name.code),
+    )
 
+# %% ../../../nbs/evidence/retrieve/30_lexicon.ipynb #e874a153
+def _merged(first: Name, other: Name) -> Name:
+    return first._replace(
+        optional=first.optional | other.optional,
+        see=first.see or (other.see if first.source != "clinical" or "neoplasm" in other.see else first.see),
+        is_linked=first.is_linked or other.is_linked,
+        manifestation=first.manifestation or other.manifestation,
+    )
+
+# %% ../../../nbs/evidence/retrieve/30_lexicon.ipynb #6a8993b9
 def _best(names: Iterable[Name]) -> list[Name]:
-    def doubt(name: Name) -> tuple[Any, ...]:
-        is_vague = name.source == "tabular" and name.code in catalogue().parents
-        return (
-            name.unsaid > 0,
-            name.source != "clinical",
-            not name.code,
-            is_vague,
-            SOURCES.index(name.source),
-            -commonness(name.code),
-        )
-
     kept = dict[tuple[Keys, bool, Keys], Name]()
-    for name in sorted(names, key=doubt):
+    for name in sorted(names, key=_doubt):
         if name.code != NOTHING:  # a few entries point to retired codes
             name = name._replace(code=_listed(name.code))
         if name.keys and (name.code or name.see):
             place = name.keys, name.source == "external" or is_external(name.code), frozenset[str]()
             first = kept.setdefault(place, name)
             if first.code == name.code and first is not name:
-                kept[place] = first._replace(
-                    optional=first.optional | name.optional,
-                    see=first.see or (name.see if first.source != "clinical" or "neoplasm" in name.see else first.see),
-                    is_linked=first.is_linked or name.is_linked,
-                    manifestation=first.manifestation or name.manifestation,
-                )
+                kept[place] = _merged(first, name)
             elif (
                 name.see
                 and name.source == "index"
@@ -92,7 +97,7 @@ def _filed_titles() -> dict[str, str]:
             filed[" ".join(words[:2])].append(f"{' '.join(words)}\t{code}")
     return {start: "\n".join(lines) for start, lines in filed.items()}
 
-# %% ../../../nbs/evidence/retrieve/30_lexicon.ipynb #e65d02f0
+# %% ../../../nbs/evidence/retrieve/30_lexicon.ipynb #c5f5fba5
 def _compiled(without: Keys) -> dict[str, Any]:
     say("Indexing ICD-10-CM. This happens once.")
     names = _best(name for name in progress(all_names(), "Indexing names") if name.source not in without)
@@ -112,7 +117,7 @@ def _compiled(without: Keys) -> dict[str, Any]:
     blocks = {key: "\n".join(lines) for key, lines in filed.items()}
     return {"blocks": blocks, "optional": list(optional), "uses": uses, "titles": _filed_titles()}
 
-
+# %% ../../../nbs/evidence/retrieve/30_lexicon.ipynb #620030aa
 @cache
 def lexicon_key() -> str:
     """Names all that the lexicon is made from."""
@@ -132,7 +137,7 @@ def _shelved(key: str, block: str, uses: dict[str, int]) -> _Shelf:
         shelf.setdefault(min(others, key=uses.__getitem__, default=key), []).append((place, [key, *others], line))
     return shelf
 
-# %% ../../../nbs/evidence/retrieve/30_lexicon.ipynb #83023e7f
+# %% ../../../nbs/evidence/retrieve/30_lexicon.ipynb #3fda0704
 class Lexicon:
     """The names. For an ablation, `without` has sources and ways of matching to leave out."""
 
@@ -183,7 +188,7 @@ class Lexicon:
         """How much a key tells: its inverse frequency among the names."""
         return log(150_000 / (self.uses.get(key, 0) + 3))
 
-
+# %% ../../../nbs/evidence/retrieve/30_lexicon.ipynb #d8a23731
 @cache
 def _key_set(keys: str) -> Keys:
     return frozenset(keys.split())

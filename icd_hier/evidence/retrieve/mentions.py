@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Window', 'Passage', 'passage_of', 'Mention', 'is_detail', 'referred', 'passage_places', 'mentions_in']
 
-# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #f4a3a7ce
+# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #a8fe36a3
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from functools import cached_property, lru_cache
 from itertools import accumulate
 
 from ...core.scores import Code, Span
-from ..read.document import Context, Sentence
+from ..read.document import Context, Sentence, Token
 from .lexicon import Lexicon, title_words
 from .names import NOTHING, Keys, Name, has_seventh_character, said_keys, without_asides
 from .spelling import corrected
@@ -23,7 +23,7 @@ from ...icd.catalogue import catalogue, title
 from ...icd.codes import dotted, undotted
 from ...icd.rules import children, is_billable
 
-# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #c8b37aeb
+# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #cc3aad25
 @dataclass(eq=False)
 class Passage:
     """A sentence, ready to be looked up."""
@@ -46,7 +46,7 @@ class Passage:
         """The text from one word to another."""
         return Span(self.words[first].token.start, self.words[last].end)
 
-
+# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #1b730dcd
 def passage_of(number: int, sentence: Sentence, lexicon: Lexicon) -> Passage:
     """The words of a sentence, with their spelling mended."""
     words = words_of(sentence.tokens)
@@ -118,7 +118,7 @@ def _window(passage: Passage, anchor: int) -> Window:
                 window.setdefault(key, []).append(place)
     return window
 
-# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #a9be447d
+# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #6cd98067
 _MOST_GAPS = 3
 
 
@@ -127,7 +127,7 @@ def is_detail(key: str) -> bool:
     """Whether a word may stand inside any name."""
     return key in word_list("detail") or key in word_list("weak") or not key.isalpha()
 
-
+# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #066e3f89
 def _mention(name: Name, passage: Passage, places: Sequence[int], referrals: int = 0) -> Mention | None:
     inner = (passage.words[place].key for place in range(places[0], places[-1]) if place not in places)
     gaps = sum(key not in name.optional and key not in name.keys and not is_detail(key) for key in inner)
@@ -148,7 +148,7 @@ def _mention(name: Name, passage: Passage, places: Sequence[int], referrals: int
     about = name.code, name.source, name.text, passage, tuple(places), name.keys, name.optional, name.manifestation
     return Mention(*about, name.is_linked, gaps, referrals, context=context)
 
-# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #94517d64
+# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #dceb9677
 _MOST_REFERRALS = 3
 
 
@@ -159,7 +159,7 @@ def _adds_nothing(start: Mention, places: Sequence[int]) -> bool:
         return new[0] < start.places[-1] or start.passage.words[start.places[-1] + 1].joint != "in"
     return bool(start.code) and not new
 
-
+# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #395bcdcb
 def referred(start: Mention, see: Keys, lexicon: Lexicon, window: Window | None = None) -> Iterator[Mention]:
     """The names that a mention leads to through a cross-reference."""
     window = window or _window(start.passage, start.places[-1])
@@ -201,7 +201,7 @@ def _whole_names(passage: Passage, lexicon: Lexicon) -> Iterator[Mention]:
                     if name.see:
                         yield from referred(found, name.see, lexicon, window)
 
-# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #983224bb
+# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #b3d39696
 _LONGEST_TITLE = 45
 
 
@@ -217,37 +217,32 @@ def _title_at(texts: Sequence[str], start: int, ends: set[int], lexicon: Lexicon
             return max(quoted, key=lambda pair: pair[1], default=(code, end))
     return None
 
+# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #7f806754
+def _title_context(tokens: Sequence[Token], place: int, length: int, opens_sentence: bool) -> Context:
+    """The context of a title of `length` words that starts at a token."""
+    first = tokens[place]
+    is_outside = (
+        length < 4
+        or (not opens_sentence and first.context == tokens[place - 1].context)
+        or first.context in ("family", "allergy", "denied")
+    )
+    return first.context if is_outside and not first.is_cue else "affirmed"
 
+# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #cefd947a
 def _quoted_titles(passage: Passage, lexicon: Lexicon) -> Iterator[Mention]:
     tokens = passage.sentence.tokens
     spoken = [i for i, token in enumerate(tokens) if token.text[0].isalnum()]
-    texts, ends = (
-        [tokens[i].text for i in spoken],
-        {n + 1 for n, i in enumerate(spoken) if spoken[n + 1 : n + 2] != [i + 1]},
-    )
+    texts = [tokens[i].text for i in spoken]
+    ends = {n + 1 for n, i in enumerate(spoken) if spoken[n + 1 : n + 2] != [i + 1]}
     for start, i in enumerate(spoken[:-1]):
         if (not start or tokens[i - 1].text in ",:-") and (found := _title_at(texts, start, ends, lexicon)):
-            (code, end), first = found, tokens[i]
-            is_outside = (
-                end - start < 4
-                or (start > 0 and first.context == tokens[i - 1].context)
-                or first.context in ("family", "allergy")
-                or first.context == "denied"
-            )
-            context = first.context if is_outside and not first.is_cue else "affirmed"
-            if places := passage_places(passage, Span(first.start, tokens[spoken[end - 1]].end)):
-                yield Mention(
-                    code,
-                    "title",
-                    title(code),
-                    passage,
-                    places,
-                    said_keys(without_asides(title(code)))[0],
-                    is_linked=True,
-                    context=context,
-                )
+            code, end = found
+            context = _title_context(tokens, i, end - start, not start)
+            if places := passage_places(passage, Span(tokens[i].start, tokens[spoken[end - 1]].end)):
+                keys = said_keys(without_asides(title(code)))[0]
+                yield Mention(code, "title", title(code), passage, places, keys, is_linked=True, context=context)
 
-
+# %% ../../../nbs/evidence/retrieve/50_mentions.ipynb #b8a92541
 def passage_places(passage: Passage, span: Span) -> tuple[int, ...]:
     """The words that `span` touches."""
     first = bisect_left(passage.words, span.start + 1, key=lambda word: word.end)

@@ -21,7 +21,7 @@ from .mentions import Mention, Passage, referred
 from .names import NOTHING, Name
 from ...icd.codes import common_start
 
-# %% ../../../nbs/evidence/retrieve/60_nearest.ipynb #23635216
+# %% ../../../nbs/evidence/retrieve/60_nearest.ipynb #49a5b1b7
 class _Inverted:
     def __init__(self, lexicon: Lexicon) -> None:
         self.lines = "\n".join(lexicon.blocks.values()).split("\n")
@@ -38,7 +38,7 @@ class _Inverted:
                 holders[key].append(str(number))
         return {"holders": {key: " ".join(numbers) for key, numbers in sorted(holders.items())}, "totals": totals}
 
-
+# %% ../../../nbs/evidence/retrieve/60_nearest.ipynb #93d9268a
 @cache
 def _inverted(without: frozenset[str]) -> _Inverted:
     return _Inverted(Lexicon(without))

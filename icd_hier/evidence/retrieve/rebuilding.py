@@ -31,7 +31,7 @@ def frequency_table(counts: Path) -> str:
     credit = "# The order of magnitude of each code's count in Californian hospitals in 2023. Source: HCAI.\n"
     return credit + "".join(f"{rank}\t{' '.join(codes)}\n" for rank, codes in sorted(by_rank.items()))
 
-# %% ../../../nbs/evidence/retrieve/90_rebuilding.ipynb #97c50bea
+# %% ../../../nbs/evidence/retrieve/90_rebuilding.ipynb #1e762ba4
 def mapped_names(table: Path) -> Iterator[tuple[str, Code]]:
     """Each name and its code, from either ontology's table."""
     with table.open(encoding="utf-8") as file:
@@ -43,7 +43,7 @@ def mapped_names(table: Path) -> Iterator[tuple[str, Code]]:
             if code in catalogue().titles and not name.startswith("obsolete"):
                 yield name.replace(";", ","), code
 
-
+# %% ../../../nbs/evidence/retrieve/90_rebuilding.ipynb #25fc0bcf
 def ontology_table(tables: Sequence[Path]) -> str:
     """The text of `ontology.tsv`."""
     codes, names = defaultdict(set), defaultdict(list)

@@ -41,7 +41,7 @@ def is_english(word: str) -> bool:
     """Whether a general dictionary has `word`."""
     return word in _english()
 
-# %% ../../../nbs/evidence/retrieve/40_spelling.ipynb #9ff9c5c1
+# %% ../../../nbs/evidence/retrieve/40_spelling.ipynb #d3ad8667
 @cache
 def _vocabulary() -> frozenset[str]:
     return frozenset(Lexicon().uses) | known_forms()
@@ -57,7 +57,7 @@ def _right_letters(word: str) -> int:
     place = bisect_left(_in_order(), word)
     return max(len(common_start(word, near)) for near in _in_order()[max(place - 1, 0) : place + 1])
 
-
+# %% ../../../nbs/evidence/retrieve/40_spelling.ipynb #4590bb21
 @lru_cache(maxsize=100_000)
 def corrected(word: str) -> str:
     """The key of the word that was meant, or an empty string."""

@@ -16,7 +16,7 @@ from typing import Literal
 from ...core.files import resource_rows
 from ..read.document import Token, tokenize
 
-# %% ../../../nbs/evidence/retrieve/10_words.ipynb #67ef7572
+# %% ../../../nbs/evidence/retrieve/10_words.ipynb #93d230e1
 _BRITISH = re.compile(r"(?<!\b[st])(?<!\bsh)[ao]e(?=\w{2})|(?<=\w{3})our$")
 _PLURAL = re.compile(
     r"(?<=\w{2})ies$|(?:(?<=ss)|(?<=x)|(?<=sh)|(?<=[tn]ch)|(?<=[nr]us))es$|(?<=\w{2}[^siu])s$|(?<=\w{2}[^i]a)e$"
@@ -27,7 +27,7 @@ def _singular(word: str) -> str:
     word = _PLURAL.sub(lambda ending: "y" if ending[0] == "ies" else "", word.removesuffix("'s"))
     return _BRITISH.sub(lambda letters: "or" if letters[0] == "our" else "e", word)
 
-
+# %% ../../../nbs/evidence/retrieve/10_words.ipynb #c0d3f478
 @cache
 def _groups(relation: str) -> list[list[str]]:
     rows = (groups for name, groups in resource_rows("naming/words.tsv") if name == relation)
@@ -38,7 +38,7 @@ def _groups(relation: str) -> list[list[str]]:
 def _same() -> dict[str, str]:
     return {word: group[0] for group in _groups("same") for word in group}
 
-
+# %% ../../../nbs/evidence/retrieve/10_words.ipynb #f8a0b97f
 def known_forms() -> frozenset[str]:
     """The words that the table joins to others."""
     return frozenset(_same())
@@ -81,7 +81,7 @@ def implied_by(key: str) -> tuple[str, ...]:
         return (key[:-1],)
     return _implications().get(key, ())
 
-# %% ../../../nbs/evidence/retrieve/10_words.ipynb #41b694bd
+# %% ../../../nbs/evidence/retrieve/10_words.ipynb #a1f38053
 Joint = Literal["", "in", "is", "comma", "and", "with", "cause", "without", "break"]  # from the weakest
 
 _JOINT_WORDS: dict[Joint, str] = {
@@ -98,6 +98,8 @@ _JOINT_WORDS: dict[Joint, str] = {
     "|because|so|then|also|has|have|had|be|been|being|will|would|should|could|can|may|might|did|does|do"
     "|shows|showed|reveals|revealed|presents|presented|reports|denies|underwent|since|until|before|during|than|if",
 }
+
+# %% ../../../nbs/evidence/retrieve/10_words.ipynb #88ee31ef
 _JOINTS = {tuple(words.split()): joint for joint, options in _JOINT_WORDS.items() for words in options.split("|")}
 _OPENERS = {words[0] for words in _JOINTS}
 _STRENGTH = {joint: strength for strength, joint in enumerate(_JOINT_WORDS)}
@@ -113,7 +115,7 @@ class Word:
     joint: Joint
     is_vague: bool  # it follows "unspecified"
 
-# %% ../../../nbs/evidence/retrieve/10_words.ipynb #26859687
+# %% ../../../nbs/evidence/retrieve/10_words.ipynb #9d991cb1
 _PREFIXES = frozenset(
     "non pre post anti intra extra sub semi peri multi co re hyper hypo poly hemi pseudo supra infra inter trans para"
     " retro gastro naso oro cardio neuro uretero vesico recto tubulo salpingo lumbo sacro cervico thoraco atrio"
@@ -121,21 +123,25 @@ _PREFIXES = frozenset(
 )
 _SCALES = frozenset(["type", "stage", "class", "grade"])
 _LETTERED = frozenset("hepatitis vitamin group type influenza hemophilia immunoglobulin strep streptococcus".split())
+
+# %% ../../../nbs/evidence/retrieve/10_words.ipynb #f525f7c1
 _NUMBER = re.compile(r"g?(\d|i{1,3}|iv|vi{0,3}|ix|one|two|three|four|five)([abc]?)")
 _DIGITS = {
     numeral: str(value)
     for numerals in ["i ii iii iv v vi vii viii ix", "one two three four five"]
     for value, numeral in enumerate(numerals.split(), start=1)
 }
-_COMPOUNDING = _PREFIXES | _SCALES | {"status", "metastatic", "metastasized", "spread"}
-_TUMOURS = ("cancer", "oma", "tumor", "malignancy", "neoplasm")
-_SCALE_AFTER = {"diabetes": "type", "mellitus": "type", "bipolar": "type", "harris": "type", "kidney disease": "stage"}
 
-
+# %% ../../../nbs/evidence/retrieve/10_words.ipynb #0abd20e0
 @lru_cache(maxsize=10_000)
 def _number(text: str) -> str:
     found = _NUMBER.fullmatch(text)
     return _DIGITS.get(found[1], found[1]) + found[2] if found else ""
+
+# %% ../../../nbs/evidence/retrieve/10_words.ipynb #b36ec9c3
+_COMPOUNDING = _PREFIXES | _SCALES | {"status", "metastatic", "metastasized", "spread"}
+_TUMOURS = ("cancer", "oma", "tumor", "malignancy", "neoplasm")
+_SCALE_AFTER = {"diabetes": "type", "mellitus": "type", "bipolar": "type", "harris": "type", "kidney disease": "stage"}
 
 # %% ../../../nbs/evidence/retrieve/10_words.ipynb #ad9c8a15
 def _compound(texts: Sequence[str], place: int) -> tuple[str, int] | None:
@@ -162,7 +168,7 @@ def _compound(texts: Sequence[str], place: int) -> tuple[str, int] | None:
             return scale + number, 1
     return (text, 1) if text == "a" and before in _LETTERED else None
 
-# %% ../../../nbs/evidence/retrieve/10_words.ipynb #eb934983
+# %% ../../../nbs/evidence/retrieve/10_words.ipynb #d7d9155f
 def _spelt_out(tokens: Sequence[Token]) -> Iterator[tuple[str, Token]]:
     for place, token in enumerate(tokens):
         if token.sense and place > 1 and tokens[place - 1].text == "(" and token.sense.endswith(tokens[place - 2].text):
@@ -172,7 +178,7 @@ def _spelt_out(tokens: Sequence[Token]) -> Iterator[tuple[str, Token]]:
         else:
             yield token.text + "?" * token.is_ambiguous, token  # which no name has
 
-
+# %% ../../../nbs/evidence/retrieve/10_words.ipynb #db8e89a8
 def _joint(texts: Sequence[str], place: int) -> tuple[Joint, int] | None:
     if texts[place] in _OPENERS:
         for length in range(min(4, len(texts) - place), 0, -1):
@@ -194,7 +200,7 @@ def _with_each_site(words: list[Word]) -> Iterator[Word]:
             is_listing = word.key == "metastasis" and place + 1 < len(words) and words[place + 1].joint in ("in", "")
         yield word
 
-# %% ../../../nbs/evidence/retrieve/10_words.ipynb #e1096628
+# %% ../../../nbs/evidence/retrieve/10_words.ipynb #df0efea2
 def words_of(tokens: Sequence[Token]) -> list[Word]:
     """The words of a sentence or a name, with abbreviations spelt out."""
     pairs = list(_spelt_out(tokens))
@@ -215,7 +221,7 @@ def words_of(tokens: Sequence[Token]) -> list[Word]:
         place += length
     return list(_with_each_site(words))
 
-
+# %% ../../../nbs/evidence/retrieve/10_words.ipynb #008aceb8
 @lru_cache(maxsize=100_000)
 def phrase_words(phrase: str) -> list[Word]:
     """The words of a name."""

@@ -38,13 +38,13 @@ def _ours(case: T5Case, notes: int, passes: int, profile: str, **changes: Any) -
     run = partial(coder.predict_with_dropout, texts, passes) if passes else partial(coder.predict, texts)
     return Trial(run, output if profile == "paper" else None, facts=partial(share_of_peak, readings * case.operations))
 
-# %% ../../nbs/bench/30_t5_coding.ipynb #9433a2f3
+# %% ../../nbs/bench/30_t5_coding.ipynb #6d0d7c02
 def _our_ways(case: T5Case, notes: int, passes: int) -> dict[str, Prepare]:
     ours = partial(_ours, case, notes, passes)
-    unrounded = {"like for like, int8 off": partial(ours, "paper", int8="off")} if case.size == "t5-small" else {}
+    rounded = {"like for like, int8 on": partial(ours, "paper", int8="on")} if case.size == "t5-small" else {}
     return {
         "like for like": partial(ours, "paper"),
-        **unrounded,
+        **rounded,
         "frozen encoder, 2 decoder layers": partial(ours, "quick"),
     }
 

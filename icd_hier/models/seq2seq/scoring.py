@@ -26,14 +26,15 @@ from .generator import Generator
 from ...training.devices import Precision
 from ...training.monte_carlo_dropout import sample_with_dropout
 
-# %% ../../../nbs/models/seq2seq/38_scoring.ipynb #39a1b942
+# %% ../../../nbs/models/seq2seq/38_scoring.ipynb #bedfeee0
 _HOLDS_IN_INT8 = {"google-t5/t5-small"}  # docs/performance.md has the measurements
 
 
 def coding_encoder(network: Generator, settings: Seq2SeqSettings) -> tuple[Any, Precision]:
     """The network's encoder or its int8 twin, and the precision to run it in."""
     encoder = network.backbone.get_encoder()
-    if uses_int8(settings.int8, settings.precision, encoder.device, settings.backbone in _HOLDS_IN_INT8):
+    measured = settings.freeze_encoder and settings.backbone in _HOLDS_IN_INT8
+    if uses_int8(settings.int8, settings.precision, encoder.device, measured):
         return quantised(encoder), "fp32"
     return encoder, settings.precision
 

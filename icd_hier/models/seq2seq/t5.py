@@ -43,6 +43,10 @@ def _train(scorer: Scorer, reader: NoteTokenizer, task: Task) -> None:
         network.cache = EncoderCache(*scorer.encoder, task.cache)
     train(network, epochs_of(task, settings, reader, network), validate, settings, task.folder, task.seed)
 
+# %% ../../../nbs/models/seq2seq/40_t5.ipynb #9957af17
+def _while_training(settings: Seq2SeqSettings) -> Seq2SeqSettings:
+    return settings if settings.freeze_encoder and settings.int8 == "on" else replace(settings, int8="off")
+
 # %% ../../../nbs/models/seq2seq/40_t5.ipynb #ce5c8076
 def _save_network(network: Generator, folder: Path) -> None:
     save_pretrained(network.backbone, folder / "backbone")
@@ -56,7 +60,7 @@ def _load_network(folder: Path, codes: int, settings: Seq2SeqSettings) -> Genera
         tensor.detach().copy_(rows[name])
     return network.to(best_device()).eval()
 
-# %% ../../../nbs/models/seq2seq/40_t5.ipynb #47a21b9b
+# %% ../../../nbs/models/seq2seq/40_t5.ipynb #3e078851
 @dataclass
 class Seq2SeqCoder:
     """A fine-tuned encoder-decoder."""
@@ -85,10 +89,11 @@ class Seq2SeqCoder:
         reader = NoteTokenizer(load_tokenizer(settings.backbone), settings)
         network, adapters = new_network(task, settings, reader, cls.objective(task.codes, settings))
         coder = cls(settings, task.codes, max(map(len, task.train.codes)) + 1, reader, network)
-        learner = coder if settings.freeze_encoder else replace(coder, settings=replace(settings, int8="off"))
-        _train(learner.scorer, reader, task)
+        _train(replace(coder, settings=_while_training(settings)).scorer, reader, task)
         if adapters:
             adapters.merge_and_unload()
+        if settings.freeze_encoder:
+            network.cache = EncoderCache(*coder.scorer.encoder, task.cache)
         return coder
 
     def predict(self, texts: Sequence[str], ask: CodeLists | None = None) -> Scores:

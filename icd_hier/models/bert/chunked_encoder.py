@@ -34,7 +34,7 @@ from ..pretrained.encoding import EncoderCache, encode, encode_groups
 from ..pretrained.tokens import Tokens
 from ...training.devices import Precision, best_device
 
-# %% ../../../nbs/models/bert/30_chunked_encoder.ipynb #349df6f0
+# %% ../../../nbs/models/bert/30_chunked_encoder.ipynb #63cea2c0
 @dataclass(frozen=True)
 class BertSettings(ClassifierSettings):
     """A model on a pretrained encoder; `settings.ini` explains each field."""
@@ -57,6 +57,11 @@ class BertSettings(ClassifierSettings):
     @property
     def section_names(self) -> list[str]:
         return [name.strip().lower() for name in self.sections.split(",")]
+
+    @property
+    def holds_in_int8(self) -> bool:
+        """Whether this model was measured to keep its accuracy with an 8-bit encoder."""
+        return False
 
 # %% ../../../nbs/models/bert/30_chunked_encoder.ipynb #9a9dc962
 def _chosen_sections(task: Task, settings: BertSettings) -> list[str]:
@@ -81,14 +86,10 @@ def _encode_chunks(model: Any, groups: Sequence[Sequence[Tokens]]) -> list[Seque
     restored = (states[i] for i in range(len(chunks)))
     return [list(islice(restored, len(group))) for group in groups]
 
-# %% ../../../nbs/models/bert/30_chunked_encoder.ipynb #1e01aaca
-_HOLDS_IN_INT8 = {"sentence-transformers/all-MiniLM-L6-v2"}  # docs/performance.md has the measurements
-
-
+# %% ../../../nbs/models/bert/30_chunked_encoder.ipynb #78324b9d
 def _for_coding(model: Any, settings: BertSettings) -> tuple[Any, Precision]:
     """`model` or its int8 twin, and the precision to run it in."""
-    measured = settings.freeze_encoder and settings.encoder in _HOLDS_IN_INT8
-    if uses_int8(settings.int8, settings.precision, best_device(), measured):
+    if uses_int8(settings.int8, settings.precision, best_device(), settings.holds_in_int8):
         return quantised(model), "fp32"
     return model, settings.precision
 

@@ -15,12 +15,20 @@ from .chunked_encoder import BertSettings, Pooling
 from .coder import BertCoder
 from ..classifier.heads import LinearHead
 
-# %% ../../../nbs/models/bert/42_linear.ipynb #1a1ececc
+# %% ../../../nbs/models/bert/42_linear.ipynb #bbc298dc
 @dataclass(frozen=True)
 class LinearBertSettings(BertSettings):
     """The linear head; `settings.ini` explains each field."""
 
     pooling: Literal["mean", "join"]
+
+    @property
+    def holds_in_int8(self) -> bool:
+        return (self.encoder, self.freeze_encoder, self.pooling) == (
+            "sentence-transformers/all-MiniLM-L6-v2",
+            True,
+            "mean",
+        )
 
 # %% ../../../nbs/models/bert/42_linear.ipynb #74894086
 class LinearBertCoder(BertCoder):

@@ -72,7 +72,7 @@ def cbow_step(inputs: Tensor, outputs: Tensor, around: Tensor, asked: Tensor, ra
     outputs.index_add_(0, asked.flatten(), (errors[..., None] * means[:, None]).flatten(0, 1), alpha=rate)
     inputs.index_add_(0, context, for_means.index_select(0, example), alpha=rate)
 
-# %% ../../../nbs/models/word/10_vectors.ipynb #58be8b87
+# %% ../../../nbs/models/word/10_vectors.ipynb #71de5c9a
 def _batches(
     texts: Sequence[str], letters_only: bool, counts: Mapping[str, int], rng: np.random.Generator
 ) -> Iterator[tuple[float, Tensor, Tensor]]:
@@ -80,7 +80,7 @@ def _batches(
     row, uses = {word: i for i, word in enumerate(counts)}, np.array(list(counts.values()))
     noise, keep, done = uses**0.75 / (uses**0.75).sum(), keep_rates(uses), 0
     size = min(int(16 / noise.max()), 1024)
-    notes = (words(texts[i], letters_only) for i in progress(rng.permutation(len(texts)), "Word vectors"))
+    notes = (words(texts[i], letters_only) for i in progress(rng.permutation(len(texts)).tolist(), "Word vectors"))
     for block in within_budget(notes, 100_000, len):
         true, around = _examples(block, row, keep, rng)
         drawn = rng.permutation(np.arange(len(uses)).repeat(rng.multinomial(5 * len(true), noise)))

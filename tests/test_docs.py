@@ -20,8 +20,9 @@ def test_the_readmes_commands_run(icd_hier):
 
 
 def test_the_python_examples_run(monkeypatch, tmp_path):
-    monkeypatch.setenv("ICD_HIER_RUNS", str(tmp_path))
-    monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("ICD_HIER_RUNS", str(tmp_path / "runs"))
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
     examples = [block for page in PAGES for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
     assert examples
     for example in examples:

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['faults']
 
-# %% ../../nbs/evidence/50_examples.ipynb #e9eab260
-from .pipeline import Coding, Pipeline
-from .rules.case import Rule, rules
+# %% ../../nbs/evidence/50_examples.ipynb #45c9c40c
+from .pipeline import Coding
+from .rules.case import Rule
 from .rules.opening import rules_applied
 
 # %% ../../nbs/evidence/50_examples.ipynb #fbbe3ad6

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['doubt', 'note_record', 'review_page']
 
-# %% ../../nbs/reporting/80_review_page.ipynb #cd89b963
+# %% ../../nbs/reporting/80_review_page.ipynb #c74a5cb9
 import base64
 import hashlib
 import json
@@ -14,7 +14,7 @@ from typing import Any
 
 from ..core.errors import require_known
 from ..core.files import project_file
-from ..icd.releases import NEWEST, parse_day, release_on, releases
+from ..icd.releases import parse_day, release_on, releases
 from .code_list import packed_code_list
 from .escaping import for_spreadsheet
 from icd_hier.reporting.note_view import (

@@ -3,7 +3,7 @@ PROFILE ?= quick
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install reproduce lab export test lint docs publish
+.PHONY: install reproduce lab export check test lint docs publish
 
 install: .venv/installed
 
@@ -29,6 +29,11 @@ lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+# For every edit: the export, the readers, the default coder, the metrics and the stored formats.
+QUICK := project reading inputs outputs evaluate stored runs learning llm_servers
+check: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile $(QUICK:%=tests/test_%.py) -k "not wheel"
 
 # The test models are tiny, so two processes of one thread each beat one of two.
 test: lint

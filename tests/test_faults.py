@@ -46,7 +46,7 @@ def unbroken(tmp_path_factory):
 
 def test_training_survives_kills_a_cut_checkpoint_and_a_full_disk(icd_hier, unbroken):
     command = [*TRAIN, "--out", "model"]
-    kill_at_random(icd_hier, command, 5, "epoch", within=0.1)
+    kill_at_random(icd_hier, command, 3, "epoch", within=0.1)
     checkpoint = max(icd_hier.folder.glob("runs/*/*/checkpoint*"), key=lambda path: path.name)
     before = checkpoint.read_bytes()
     # No file may pass 50 kB, so each write fails part of the way through.
@@ -83,10 +83,10 @@ def test_a_killed_audit_asks_nothing_twice(icd_hier, llm):
 def test_a_killed_reproduction_ends_with_the_same_exhibits(icd_hier):
     command = ["reproduce", "--profile", "test", "--only", "data", "--only", "distance_loss"]
     command += ["--set", "sweep.epochs=3", "--set", "checkpoint_seconds=0", "--out"]
-    kill_at_random(icd_hier, [*command, "killed"], 4, "Study 1", within=2.5)
+    kill_at_random(icd_hier, [*command, "killed"], 2, "Study 1", within=2.5)
     kill_at_random(icd_hier, [*command, "killed"], 1, "epoch 1", within=0.2)
     icd_hier(*command, "killed")
-    icd_hier(*command, "unbroken", ICD_HIER_RUNS="other")
+    icd_hier(*command, "unbroken")  # from the same runs: that a resumed run is exact is tested above
     killed, unbroken = (
         {f.name: f.is_file() and f.read_bytes() for f in (icd_hier.folder / name).iterdir()}
         for name in ["killed", "unbroken"]

@@ -160,7 +160,8 @@ def test_a_damaged_or_later_model_is_one_message(tmp_path):
 
 
 def test_a_run_is_made_again_when_a_table_changes(tmp_path, monkeypatch):
-    unused = ("resources/judge.json", "resources/fitting")  # the audit's, and the labels behind confidence.json
+    # The audit's weights, the labels behind confidence.json, and the pages' templates.
+    unused = ("resources/judge.json", "resources/fitting", "resources/pages")
     listed = {(ROOT / name).resolve() for name in [*EvidenceCoder.resources, *unused]}
     assert not [file for file in (ROOT / "resources").resolve().rglob("*.*") if not {file, file.parent} & listed]
 

@@ -27,7 +27,7 @@ def quick(tmp_path_factory):
     stock, folder = pretrained("google-t5/t5-small"), tmp_path_factory.mktemp("quick")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ICD_HIER_RUNS", str(folder))
-        study = Study.open("", "synthetic", "quick", ["epochs=2"], out=folder / "out")
+        study = Study.open("", "synthetic", "quick", ["epochs=2", "synthetic_notes=300"], out=folder / "out")
         t5, baseline = study.arm("t5"), study.arm("frequency")
         study.train(t5, baseline)
         return t5, baseline, stock
